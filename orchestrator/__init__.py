@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.environment import restore_home
 from orchestrator.errors import UsageError
+from orchestrator.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from collections.abc import Sequence

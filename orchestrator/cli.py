@@ -16,6 +16,7 @@ from orchestrator.commands.log_output import log_to_stderr
 from orchestrator.environment import remove_notebook_variables
 from orchestrator.errors import SweepError
 from orchestrator.store.location import reject_password
+from orchestrator.version import __version__
 
 _GC_THRESHOLD = 200_000
 """At Python's default, the garbage collector would repeatedly traverse a large grid's cells."""
@@ -44,9 +45,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Write only JSON to standar
 
 def _print_version(is_requested: bool) -> None:
     if is_requested:
-        from importlib.metadata import version
-
-        print(f"iclsweep {version('iclsweep')}")
+        print(f"iclsweep {__version__}")
         raise typer.Exit
 
 

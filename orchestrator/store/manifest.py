@@ -19,6 +19,7 @@ from orchestrator.eval_spec import EvalSpec
 from orchestrator.store.filesystem import Store
 from orchestrator.store.layout import SWEEPS
 from orchestrator.store.tables import read_part, write_part
+from orchestrator.version import __version__
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,7 @@ def get_iclsweep_commit() -> str | None:
 
 def collect_provenance(grid_path: Path) -> dict[str, Any]:
     packages = (package.metadata for package in metadata.distributions())  # Each access parses.
+    versions = {package["Name"]: package["Version"] for package in packages}
     return {
         "started_at": datetime.now(UTC).isoformat(timespec="seconds"),
         "iclsweep_commit": get_iclsweep_commit(),
@@ -126,5 +128,5 @@ def collect_provenance(grid_path: Path) -> dict[str, Any]:
         "grid_commit": _get_commit(grid_path.resolve().parent),
         "python": sys.version.split()[0],
         "platform": platform.platform(),
-        "versions": {package["Name"]: package["Version"] for package in packages},
+        "versions": versions | {"iclsweep": __version__},  # A checkout may have no metadata.
     }
