@@ -23,14 +23,16 @@ from orchestrator.cluster.pool import NodePool, WaitLog
 from orchestrator.cluster.shipping import DriverEnvironment
 from orchestrator.errors import StoreError, SweepError
 from orchestrator.execution.messages import TrialProgress, request_pause, write_pack_spec
-from orchestrator.execution.runner import PackRunner
 from orchestrator.execution.scheduler import PackScheduler
+from orchestrator.execution.trial import TrialRunner
 from orchestrator.planning import gpu_calibration
 from orchestrator.store.filesystem import Store
 
 REPORT_SECONDS = 2.0
 _MIN_SECONDS_FOR_PROCESS = 300.0
 """Ray's dashboard names a process only once, but a new process takes seconds to import torch."""
+_MIN_GPU_SECONDS_FOR_PROCESS = 4.0
+"""Of the GPU's own time. A trial that compiles kernels and shares the GPU lasts much longer."""
 _NODE_POLL_SECONDS = 2.0
 _LOW_ON_MEMORY = "running low on memory"
 _SETUP_FAILURE = "error raised in its creation task"
@@ -51,7 +53,7 @@ _TUNE_VARIABLES = {
 
 
 class PackTrial(tune.Trainable):
-    """Runs a pack only during the driver's `step` calls, so it stops soon after the driver dies."""
+    """Trains only during the driver's `step` calls, so it stops soon after the driver dies."""
 
     has_failed = False
 
@@ -72,31 +74,33 @@ class PackTrial(tune.Trainable):
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self.runner: PackRunner | None = None
+        self.trial: TrialRunner | None = None
         return True
 
-    def _start_runner(self) -> PackRunner:
+    def _start_trial(self) -> TrialRunner:
         self.environment.install()
-        torch.set_num_threads(max(1, int(self.config["cpus"])))  # Overrides OMP_NUM_THREADS.
+        config = self.config
+        torch.set_num_threads(max(1, int(config["cpus"])))  # Overrides OMP_NUM_THREADS.
         # Ray has restricted CUDA_VISIBLE_DEVICES to the assigned GPU.
-        device = gpu_calibration.acquire_gpu(self.config["gpu"]) if self.config["gpu"] else "cpu"
-        runner = PackRunner(self.store, self.config["pack"], self.sweep, device)
-        self.iterator = runner.run_pack()
-        return runner
+        device = gpu_calibration.acquire_gpu(config["gpu"]) if config["gpu"] else "cpu"
+        trial = TrialRunner(self.store, config["packs"], self.sweep, device, config["is_warm_up"])
+        self.iterator = trial.run_packs()
+        return trial
 
-    def _run_until_report(self) -> TrialProgress:
-        self.runner = self.runner or self._start_runner()
-        self.runner.poll_pause_request()
+    def _run_until_report(self, trial: TrialRunner) -> dict[int, TrialProgress]:
+        trial.runners[0].poll_pause_request()
         deadline = time.monotonic() + REPORT_SECONDS
         for _ in self.iterator:
             if time.monotonic() > deadline:
                 break
-        progress, node = self.runner.get_progress(), nodes.describe_current_node
-        if progress.outcome == "store error":
-            store = replace(self.store, retry_timeout=0.0)
-            access_error = None if self.runner.total_work else nodes.check_store_access(store)
-            progress.cause = access_error or f"{node()}: {progress.cause}"
-        return progress
+        reports, node = trial.collect_progress(), nodes.describe_current_node
+        for progress in reports.values():
+            if progress.outcome == "store error":
+                store = replace(self.store, retry_timeout=0.0)
+                has_read_store = any(runner.total_work for runner in trial.runners)
+                access_error = None if has_read_store else nodes.check_store_access(store)
+                progress.cause = access_error or f"{node()}: {progress.cause}"
+        return reports
 
     def step(self) -> dict[str, Any]:
         if self.has_failed:
@@ -105,16 +109,19 @@ class PackTrial(tune.Trainable):
         # The title appears in the dashboard and in `ps`. Ray resets it on each call.
         compat.setproctitle(f"ray::{self.config['name']}")
         try:
-            progress = self._run_until_report()
+            self.trial = self.trial or self._start_trial()
+            reports = self._run_until_report(self.trial)
+            is_done = self.trial.has_succeeded
+            self.has_failed = self.trial.has_ended and not is_done
         except gpu_calibration.GpuError as error:  # The node joined after the driver's last poll.
             progress = TrialProgress(outcome="interrupted", cause=str(error))
+            reports = dict.fromkeys(self.config["packs"], progress)
+            is_done, self.has_failed = False, True
         except Exception:  # The runner handles the errors of training, so a retry would not help.
             return {"error": nodes.describe_setup_error(traceback.format_exc())}
-        has_ended = progress.outcome in ("done", "paused")
-        self.has_failed = progress.outcome is not None and not has_ended
-        if has_ended:
+        if is_done:
             torch.cuda.empty_cache()
-        return {"progress": asdict(progress), "done": has_ended}
+        return {"reports": [(n, asdict(report)) for n, report in reports.items()], "done": is_done}
 
     def cleanup(self) -> None:
         # Ray next sends SIGTERM twice, and its handler prints a traceback if the second is late.
@@ -127,21 +134,30 @@ class _PackSearcher(Searcher):
         self.scheduler, self.pool, self.store = scheduler, pool, store
 
     def suggest(self, trial_id: str) -> dict[str, Any] | None:
-        number = self.scheduler.dequeue_pack()
-        if number is None:
+        numbers = self.scheduler.dequeue_trial()
+        if not numbers:
             return None
-        pack = self.scheduler.running[number].pack
-        write_pack_spec(self.store, number, pack.segments)
-        is_long = pack.seconds > _MIN_SECONDS_FOR_PROCESS or self.scheduler.has_slot_for_each_pack
-        excluded = (
-            self.pool.list_unsuitable_gpu_nodes(pack.min_gpu_bytes) if pack.gpu_fraction else []
+        packs = [self.scheduler.running[number].pack for number in numbers]
+        for number, pack in zip(numbers, packs, strict=True):
+            write_pack_spec(self.store, number, pack.segments)
+        pack = max(packs, key=lambda pack: pack.seconds)
+        min_seconds = (
+            _MIN_GPU_SECONDS_FOR_PROCESS if pack.gpu_fraction else _MIN_SECONDS_FOR_PROCESS
         )
+        is_long = pack.seconds > min_seconds or self.scheduler.has_slot_for_each_pack
+        min_gpu_bytes = max(pack.min_gpu_bytes for pack in packs)
+        excluded = self.pool.list_unsuitable_gpu_nodes(min_gpu_bytes) if pack.gpu_fraction else []
         resources = {
             "cpus": pack.cpus,
             "gpu": pack.gpu_fraction,
             "selector": nodes.exclude_nodes(excluded),
         }
-        return {"pack": number, "name": pack.name, "is_long": is_long, **resources}
+        return resources | {
+            "packs": numbers,
+            "name": pack.name + (f" and {len(packs) - 1} more" if len(packs) > 1 else ""),
+            "is_long": is_long or pack.shared_trial is not None,
+            "is_warm_up": self.scheduler.running[numbers[0]].is_warm_up,
+        }
 
     def on_trial_complete(self, *_: Any, **__: Any) -> None:
         """Do nothing: `_ProgressCallback` receives more detail."""
@@ -200,7 +216,7 @@ class _ProgressCallback(tune.Callback):
         if "error" in result:
             self.error = SweepError(result["error"])
             return
-        self.scheduler.record_progress(trial.config["pack"], TrialProgress(**result["progress"]))
+        self.scheduler.record_progress({n: TrialProgress(**r) for n, r in result["reports"]})
         if (number := self.scheduler.select_trial_to_pause()) is not None:
             with suppress(StoreError):  # The trials report it.
                 request_pause(self.store, number)
@@ -217,7 +233,8 @@ class _ProgressCallback(tune.Callback):
             return
         causes = (cause for phrase, cause in _CRASH_CAUSES.items() if phrase in error)
         cause = next(causes, error.splitlines()[-1])
-        self.scheduler.record_crash(trial.config["pack"], cause, _LOW_ON_MEMORY in error)
+        for number in trial.config["packs"]:
+            self.scheduler.record_crash(number, cause, _LOW_ON_MEMORY in error)
 
     def on_step_end(self, iteration: int, trials: Any, **_: Any) -> None:
         if self.error:  # Tune would wrap an exception from the other methods.

@@ -8,9 +8,9 @@ import torch
 
 from orchestrator.evaluation.baselines import BaselineError, ComputedBaselines, compute_locally
 from orchestrator.execution.messages import write_pack_spec
-from orchestrator.execution.runner import PackRunner
 from orchestrator.execution.scheduler import PackScheduler
 from orchestrator.execution.sweep_progress import SweepProgress
+from orchestrator.execution.trial import TrialRunner
 from orchestrator.grid.resources import ResourcesConfig
 from orchestrator.planning.gpu_calibration import GpuError, probe_gpu
 from orchestrator.planning.packing import Hardware
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class LocalExecutor(AbstractContextManager["LocalExecutor"]):
-    """Runs one pack at a time, on the first GPU or on the CPU.
+    """Runs one trial at a time, on the first GPU or on the CPU.
 
     With `raises_errors`, an exception in training or in a baseline propagates to the caller, and
     its cells stay pending. Otherwise it is recorded in the store, as on Ray.
@@ -49,15 +49,18 @@ class LocalExecutor(AbstractContextManager["LocalExecutor"]):
             raise (error.__context__ or error) if self.raises_errors else error from None
 
     def run_packs(self, scheduler: PackScheduler, store: Store, sweep: int) -> None:
-        while (number := scheduler.dequeue_pack()) is not None:
-            pack = scheduler.running[number].pack
-            write_pack_spec(store, number, pack.segments)
-            device = "cuda" if pack.gpu_fraction else "cpu"
-            runner = PackRunner(store, number, sweep, device, self.raises_errors)
-            for _ in runner.run_pack():
-                scheduler.record_progress(number, runner.get_progress())
+        while numbers := scheduler.dequeue_trial():
+            for number in numbers:
+                write_pack_spec(store, number, scheduler.running[number].pack.segments)
+            attempt = scheduler.running[numbers[0]]
+            device = "cuda" if attempt.pack.gpu_fraction else "cpu"
+            trial = TrialRunner(
+                store, numbers, sweep, device, attempt.is_warm_up, self.raises_errors
+            )
+            for _ in trial.run_packs():
+                scheduler.record_progress(trial.collect_progress())
                 self.on_progress(scheduler)
-            scheduler.record_progress(number, runner.get_progress())
+            scheduler.record_progress(trial.collect_progress())
 
     def on_progress(self, scheduler: PackScheduler) -> None:
         """A hook that is called after each of a runner's progress reports."""

@@ -73,6 +73,9 @@ class TrialProgress:
     """For each distribution, the model's mean risk over the `cell_count` evaluated cells."""
     cell_count: int = 0
     gpu_bytes: int = 0
+    """Of the whole process, so only one of a trial's packs reports it."""
+    is_eager: bool = False
+    """Whether a warm-up has failed to capture the step."""
     outcome: TrialOutcome | None = None
     cause: str = ""
 

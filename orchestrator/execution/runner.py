@@ -36,11 +36,13 @@ from orchestrator.store.tensors import load_snapshot, load_tensors, save_snapsho
 from trainables.evaluation import ModelBatch, get_cells_per_batch
 from trainables.ops.transfer import HostCopy
 from trainables.training.early_stopping import EarlyStopper, compute_validation_risks
-from trainables.training.pack import Pack, PackStatus
+from trainables.training.pack import GPU_CHUNK_SIZE, Pack, PackStatus
 from trainables.training.state import LOSS_WINDOW, Snapshot, TrainState
 
 CHECKPOINT_SECONDS = 30.0
 ASYNCHRONOUS_DEVICES = ("cuda",)
+_WARM_UP_STEPS = 2 * GPU_CHUNK_SIZE
+"""The first chunk tunes the kernels, and the second is captured."""
 
 
 @dataclass
@@ -67,9 +69,15 @@ class PackRunner:
         sweep: int,
         device: torch.device | str,
         raises_errors: bool = False,
+        is_warm_up: bool = False,
+        is_shared: bool = False,
     ) -> None:
-        """`raises_errors` lets an exception reach a debugger, instead of failing the cells."""
-        self.raises_errors = raises_errors
+        """`raises_errors` lets an exception reach a debugger, instead of failing the cells.
+
+        A warm-up pauses once its kernels are compiled and its step is captured. `is_shared` says
+        that other packs run in this process.
+        """
+        self.raises_errors, self.is_warm_up, self.is_shared = raises_errors, is_warm_up, is_shared
         self.store, self.number, self.sweep = store, number, sweep
         self.device = torch.device(device)
         self.is_asynchronous = self.device.type in ASYNCHRONOUS_DEVICES
@@ -96,7 +104,6 @@ class PackRunner:
             self.progress,
             fraction=1 - self._count_remaining_work() / self.total_work if self.total_work else 0.0,
             seconds=time.monotonic() - self.started_at if self.started_at else 0.0,
-            gpu_bytes=torch.cuda.memory_reserved() if torch.cuda.is_initialized() else 0,
         )
 
     def run_pack(self) -> Iterator[None]:
@@ -122,7 +129,7 @@ class PackRunner:
         except Exception as error:
             if self.raises_errors:
                 raise
-            outcome = classify_error(error)
+            outcome = classify_error(error, self.is_shared)
             cause, requests = traceback.format_exc(), self.unstaged_requests.values()
             if outcome == "failed":
                 parts = [rows.build_failed_rows(r.cell, self.sweep, cause) for r in requests]
@@ -191,6 +198,9 @@ class PackRunner:
     def _train_chunk(self, pack: Pack, max_steps: int) -> None:
         start = time.thread_time()
         self.progress.steps += pack.train_chunk(max_steps) * len(self.runs)
+        if self.is_warm_up and self.progress.steps >= _WARM_UP_STEPS * len(self.runs):
+            self.is_pausing = True
+            self.progress.is_eager = pack.captured_chunk.is_eager_fallback
         if self.started_at:
             self.progress.training_seconds += time.thread_time() - start
 

@@ -4,7 +4,7 @@ import logging
 import math
 import statistics
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from orchestrator.errors import StoreError
@@ -38,6 +38,18 @@ class Attempt:
     is_retry: bool = False
     progress: TrialProgress = field(default_factory=TrialProgress)
     is_pausing: bool = False
+    is_warmed_up: bool = False
+    """Whether the pack is ready for its shared trial."""
+
+    @property
+    def is_warm_up(self) -> bool:
+        """The packs of a shared trial first compile their kernels in parallel, in own trials."""
+        return self.pack.shared_trial is not None and not self.is_warmed_up
+
+    @property
+    def trial(self) -> object:
+        """Equal for the attempts that run in one trial."""
+        return self.pack.shared_trial if self.is_warmed_up else id(self)
 
     @property
     def family(self) -> tuple[str, str]:
@@ -60,7 +72,7 @@ class PackScheduler:
         self.waiting = deque(map(Attempt, self.schedule.packs))
         self.running: dict[int, Attempt] = {}
         self.started: list[Attempt] = []
-        """Indexed by trial number. It is append-only, so that another thread can read it."""
+        """Indexed by pack number. It is append-only, so that another thread can read it."""
         self.crash_count = 0
         self._ended: deque[Attempt] = deque()
         self._successes: Counter[tuple[str, str]] = Counter()
@@ -120,8 +132,8 @@ class PackScheduler:
             attempt.progress = TrialProgress(outcome="interrupted")
         self.running.clear()
 
-    def dequeue_pack(self) -> int | None:
-        """Return the next pack's number, if the hardware has capacity for it.
+    def dequeue_trial(self) -> list[int]:
+        """Return the numbers of the next trial's packs, or none if the hardware has no capacity.
 
         No pack is dequeued in advance, so that a crashed pack is the next to run.
         """
@@ -130,17 +142,30 @@ class PackScheduler:
         while self.waiting and self._exceeds_failure_limit(self.waiting[0].family):
             self.waiting.popleft()
         if not self.waiting or (self.running and not self._has_capacity()):
-            return None
-        index = None
+            return []
+        indices = self._select_waiting_packs()
+        numbers = list(range(len(self.started), len(self.started) + len(indices)))
+        for number, index in zip(numbers, indices, strict=True):
+            self.started.append(self.waiting[index])
+            self.running[number] = self.waiting[index]
+        for index in reversed(indices):
+            del self.waiting[index]
+        if numbers and self._logs_each_trial:
+            names = ", ".join(self.running[number].pack.name for number in numbers)
+            log.info("%s %s.", "Preparing" if self.started[-1].is_warm_up else "Starting", names)
+        return numbers
+
+    def _select_waiting_packs(self) -> list[int]:
+        """Return the indices of the next trial's packs. A shared trial waits for its warm-ups."""
         if self._is_balancing:
-            index = balancing.find_critical_pack(*self._estimate_seconds_left(), self.hardware.cpus)
-        attempt, number = self.waiting[index or 0], len(self.started)
-        del self.waiting[index or 0]
-        self.started.append(attempt)
-        self.running[number] = attempt
-        if self._logs_each_trial:
-            log.info("Starting %s.", attempt.pack.name)
-        return number
+            seconds = self._estimate_seconds_left()
+            return [balancing.find_critical_pack(*seconds, self.hardware.cpus) or 0]
+        if not self.waiting[0].is_warmed_up:
+            return [0]
+        attempts = (*self.running.values(), *self.waiting)
+        incomplete = {attempt.pack.shared_trial for attempt in attempts if attempt.is_warm_up}
+        trial = next((a.trial for a in self.waiting if a.trial not in incomplete), None)
+        return [index for index, attempt in enumerate(self.waiting) if attempt.trial == trial]
 
     @property
     def _is_balancing(self) -> bool:
@@ -179,17 +204,19 @@ class PackScheduler:
         attempts[index].is_pausing = True
         return list(self.running)[index]
 
-    def record_progress(self, number: int, progress: TrialProgress) -> None:
-        self.running[number].progress = progress
-        if progress.outcome:
-            self._ended.append(self.running.pop(number))
+    def record_progress(self, reports: Mapping[int, TrialProgress]) -> None:
+        """Record the progress of packs, by number."""
+        for number, progress in reports.items():
+            self.running[number].progress = progress
+            if progress.outcome:
+                self._ended.append(self.running.pop(number))
 
     def record_crash(self, number: int, cause: str, is_out_of_memory: bool) -> None:
         """Record that a trial's process or node has died."""
         if attempt := self.running.get(number):
             can_halve = is_out_of_memory and len(attempt.pack.segments) > 1
             outcome: TrialOutcome = "out of memory" if can_halve else "interrupted"
-            self.record_progress(number, replace(attempt.progress, outcome=outcome, cause=cause))
+            self.record_progress({number: replace(attempt.progress, outcome=outcome, cause=cause)})
 
     def close(self) -> None:
         for attempt in (*self._ended, *self.running.values()):
@@ -197,7 +224,7 @@ class PackScheduler:
             calibration.record_throughput(attempt.pack, progress.fraction, progress.seconds)
 
     def _has_capacity(self) -> bool:
-        packs = [attempt.pack for attempt in self.running.values()]
+        packs = {attempt.trial: attempt.pack for attempt in self.running.values()}.values()
         if self.is_on_gpu:
             used_gpus = sum(1 / count_trials_per_gpu(pack.gpu_fraction) for pack in packs)
             return used_gpus < self.hardware.gpus - 1e-6
@@ -215,6 +242,8 @@ class PackScheduler:
             self._successes[attempt.family] += 1
             if self._logs_each_trial:
                 log.info("Finished %s in %s.", pack.name, format_duration(progress.seconds))
+        elif progress.outcome == "paused" and attempt.is_warm_up:
+            self._handle_warm_up(attempt)
         elif progress.outcome == "paused":
             self._handle_pause(pack)
         elif progress.outcome == "failed":
@@ -226,6 +255,19 @@ class PackScheduler:
                 self._handle_out_of_memory(attempt, remaining)
             else:
                 self._handle_interruption(attempt, remaining)
+
+    def _handle_warm_up(self, attempt: Attempt) -> None:
+        """Queue the rest of the pack first. An eager step would occupy a shared trial's thread."""
+        pack, trial = attempt.pack, attempt.pack.shared_trial
+        assert trial is not None
+        is_shared = not attempt.progress.is_eager
+        if is_shared:
+            pack = replace(pack, gpu_fraction=trial.gpu_fraction)
+        else:
+            pack = replace(pack, shared_trial=None)
+        remaining = self.replan(Plan(pack.segments).requests)
+        for part in self._repack(pack, remaining, len(pack.segments)):
+            self.waiting.appendleft(Attempt(part, is_retry=True, is_warmed_up=is_shared))
 
     def _handle_pause(self, pack: PackSpec) -> None:
         """Queue the rest of `pack` last, divided among the idle cores."""
@@ -246,6 +288,10 @@ class PackScheduler:
     def _handle_out_of_memory(self, attempt: Attempt, remaining: Plan) -> None:
         """A run that does not fit fails alone: it does not count towards the failure limit."""
         pack = attempt.pack
+        if attempt.is_warmed_up:  # The other packs of its trial may have used the memory.
+            log.warning("%s ran out of memory. Retrying in a trial of its own.", pack.name)
+            self._requeue(replace(pack, shared_trial=None), remaining, Retry(len(pack.segments), 0))
+            return
         assured_bytes = max(self.hardware.gpu.memory_bytes, pack.min_gpu_bytes)
         has_larger_gpu = assured_bytes < self.hardware.largest_gpu_bytes
         # Runs that have finished no longer count, but they may have used the memory.
@@ -283,7 +329,13 @@ class PackScheduler:
         )
 
     def _requeue(self, pack: PackSpec, remaining: Plan, retry: Retry) -> None:
-        """Put the runs at the front of the queue."""
+        """Put the runs at the front of the queue. If they may be at fault, they run alone."""
+        if (
+            retry.stalled_attempt_count
+            or retry.pack_size < len(pack.segments)
+            or retry.gpu_fraction
+        ):
+            pack = replace(pack, shared_trial=None)
         pack = replace(pack, gpu_fraction=retry.gpu_fraction or pack.gpu_fraction)
         if retry.needs_largest_gpu:
             pack = replace(pack, min_gpu_bytes=self.hardware.largest_gpu_bytes)

@@ -67,7 +67,8 @@ def get_median_ratio(measurements: Mapping[str, float], on_gpu: bool) -> float |
 def record_throughput(pack: PackSpec, fraction: float, seconds: float) -> None:
     """Record that a trial completed `fraction` of `pack` in `seconds`."""
     # The time of a trial that shares a GPU includes the other trials' time slices.
-    if seconds < _MIN_TRIAL_SECONDS or not fraction or 0 < pack.gpu_fraction < 1:
+    is_shared = 0 < pack.gpu_fraction < 1 or pack.shared_trial
+    if seconds < _MIN_TRIAL_SECONDS or not fraction or is_shared:
         return
     # Early stopping counts the skipped steps as completed. Scoring alone says nothing about steps.
     if pack.may_stop_early or not pack.segments[-1].steps:

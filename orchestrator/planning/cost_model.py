@@ -12,6 +12,7 @@ from orchestrator.eval_spec import EvalSpec
 from orchestrator.grid.expansion import CellRequest
 from orchestrator.planning.gpu_calibration import GpuProfile
 from orchestrator.planning.plan import Plan, RunSegment
+from orchestrator.planning.sharing import PackLoad
 from trainables.cell import PackKey
 from trainables.models.module import ModuleModel
 from trainables.models.transformer import Transformer
@@ -29,6 +30,7 @@ _TRIAL_SECONDS = 0.25
 _MAX_CPU_PACK_RUNS = 64
 _MAX_GPU_PACK_RUNS = 512
 _MAX_GPU_STATE_BYTES = 4 * 2**30  # A checkpoint holds the whole state in pinned host memory.
+_IDLE_FRACTION_OF_LATENCY = 0.6
 _MATMUL_COST = {"fp32": 3.0, "tf32": 1.0, "bf16": 0.5}
 """The time of a matrix multiplication at each precision, relative to TF32."""
 
@@ -61,7 +63,7 @@ def get_max_cpu_pack_size(group: "SegmentGroup") -> int:
 
 def get_max_gpu_pack_size(shape: PackKey, available_bytes: float) -> int:
     """Return the run limit. Half of the memory is for graph capture, autotuning and evaluation."""
-    if not shape.model.is_vectorized(shape.task.layout):
+    if not shape.model.is_vectorized(shape.task.layout, on_gpu=True):
         return 1  # A loop over the runs would serialise launches that separate trials overlap.
     state_bytes = _count_state_bytes(shape)
     run_count = int(available_bytes / (2 * estimate_run_bytes(shape, on_gpu=True)))
@@ -182,6 +184,15 @@ class SegmentGroup:
     def estimate_seconds(self, start: int, stop: int) -> float:
         overhead = _TRIAL_SECONDS + self.step_counts[stop - 1] * self.overhead_seconds
         return overhead + self.cumulative_seconds[stop] - self.cumulative_seconds[start]
+
+    def estimate_gpu_load(self, start: int, stop: int) -> PackLoad:
+        """Half of the memory is for graph capture, autotuning and evaluation."""
+        latency_seconds = self.step_counts[stop - 1] * self.overhead_seconds
+        return PackLoad(
+            self.estimate_seconds(start, stop),
+            _IDLE_FRACTION_OF_LATENCY * latency_seconds,
+            2 * (stop - start) * self.run_bytes,
+        )
 
 
 _ROW_BYTES, _LOSS_ROW_BYTES, _LAYER_HEADER_BYTES, _BLOCK_BYTES = 90, 12, 1000, 4096

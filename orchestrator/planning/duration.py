@@ -85,9 +85,12 @@ def _estimate_training_seconds(schedule: Schedule, hardware: Hardware) -> float 
     default_ratio = 1.0 if hardware.gpu.is_measured else calibration.get_median_ratio(ratios, True)
     if default_ratio is None:
         return None
-    keys = (calibration.compute_shape_key(pack.pack_key, pack.cpus, True) for pack in packs)
-    durations = [p.seconds * ratios.get(k, default_ratio) for p, k in zip(packs, keys, strict=True)]
-    return compute_makespan(durations, device_count)
+    trial_seconds: dict[object, float] = {}
+    for index, pack in enumerate(packs):
+        key = calibration.compute_shape_key(pack.pack_key, pack.cpus, True)
+        seconds = (pack.shared_trial or pack).seconds * ratios.get(key, default_ratio)
+        trial_seconds.setdefault(pack.shared_trial or index, seconds)
+    return compute_makespan(list(trial_seconds.values()), device_count)
 
 
 def estimate_sweep_seconds(

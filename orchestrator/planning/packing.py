@@ -24,16 +24,23 @@ from orchestrator.planning.cost_model import (
 )
 from orchestrator.planning.gpu_calibration import CUDA_CONTEXT_BYTES, GpuProfile
 from orchestrator.planning.plan import RunSegment
+from orchestrator.planning.sharing import PackLoad, SharedTrial, combine_loads, group_packs
 from trainables.cell import PackKey
 from trainables.ops.backend import NUMBA, get_override
 
 _AUTO_GPU_FRACTIONS = (0.125, 0.25, 0.5, 1.0)
+_MAX_TIME_FRACTION_OF_ONLY_GPU = 0.5
+"""It leaves capacity for other trials, which compile and score while the longest one trains."""
 _RESOURCE_SCALE = 10_000  # Ray represents resources in ten-thousandths.
 _MIN_STEP_SECONDS_FOR_THREADS = 0.02
 _MAX_SIMULATED_PACKS = 200
 """For each device. With more, smaller packs would gain next to nothing."""
 _MIN_SECONDS_FOR_DEVICE = 600.0
 """The work that justifies requesting one more device, since a new node takes minutes to start."""
+
+
+type _Span = tuple[SegmentGroup, int, int]
+"""A pack, as the start and stop of a group's segments."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,7 @@ class Hardware:
 
 @dataclass(frozen=True)
 class PackSpec:
-    """The segments and resources of one Tune trial."""
+    """The segments of one pack, and the resources of its Tune trial."""
 
     segments: list[RunSegment]
     seconds: float
@@ -67,6 +74,7 @@ class PackSpec:
     gpu_fraction: float
     min_gpu_bytes: int = 0
     """The pack is not placed on a GPU with less memory."""
+    shared_trial: SharedTrial | None = None
 
     def fit_to(self, hardware: Hardware) -> "PackSpec":
         """Return a copy whose resource request every node of `hardware` can satisfy."""
@@ -113,7 +121,10 @@ class PackSpec:
 @dataclass(frozen=True)
 class Schedule:
     packs: list[PackSpec]
-    """In ascending order of `seconds_per_cell`, which completes the most cells earliest."""
+    """On CPUs in ascending order of `seconds_per_cell`, which completes the most cells earliest.
+
+    On GPUs the longest trial is first, because no trial is paused for one that would end last.
+    """
     slot_count: int
     """The maximum number of concurrent trials."""
     device_count: int
@@ -169,27 +180,67 @@ def build_schedule(
         has_fixed_slots = resources.gpu and hardware.gpus > 1
         target_count = device_count * (count_trials_per_gpu(fractions[0]) if has_fixed_slots else 1)
         candidates = _list_partitions(groups, pack_counts, target_count)
-        pack_counts = min(candidates, key=lambda c: _simulate_partition(groups, c, target_count))
-    spans = [(g, *s) for g, n in zip(groups, pack_counts, strict=True) for s in g.split_evenly(n)]
-    device_seconds = sum(group.estimate_seconds(*span) for group, *span in spans) / device_count
-
-    def build_pack(group: SegmentGroup, start: int, stop: int) -> PackSpec:
-        cpus, fraction, seconds = 1.0, 0.0, group.estimate_seconds(start, stop)
-        if on_gpu:
-            # Reserving the pack's fraction of a GPU's time, too, spreads the packs over all GPUs.
-            pack_bytes = CUDA_CONTEXT_BYTES + 2 * (stop - start) * group.run_bytes
-            min_fraction = max(pack_bytes / hardware.gpu.memory_bytes, seconds / device_seconds)
-            fraction = next((f for f in fractions if f >= min_fraction), fractions[-1])
-        elif group.step_seconds * (stop - start) > _MIN_STEP_SECONDS_FOR_THREADS:
-            cpus = max(1, hardware.cpus // len(spans))
-        min_gpu_bytes = CUDA_CONTEXT_BYTES + group.run_bytes if on_gpu else 0
-        pack = PackSpec(group.segments[start:stop], seconds, cpus, fraction, min_gpu_bytes)
-        return pack.fit_to(hardware) if on_gpu or cpus > 1 else pack
-
-    packs = sorted(itertools.starmap(build_pack, spans), key=lambda pack: pack.seconds_per_cell)
+        pack_counts = min(
+            candidates, key=lambda counts: _simulate_partition(groups, counts, target_count, on_gpu)
+        )
+    spans = _list_spans(groups, pack_counts)
+    if on_gpu:
+        packs = _build_gpu_packs(spans, fractions, hardware)
+    else:
+        packs = [_build_cpu_pack(*span, len(spans), hardware) for span in spans]
+        packs.sort(key=lambda pack: pack.seconds_per_cell)
     smallest_fraction = min((pack.gpu_fraction for pack in packs), default=fractions[0])
     slot_count = device_count * (count_trials_per_gpu(smallest_fraction) if on_gpu else 1)
     return Schedule(packs, slot_count, device_count, on_gpu)
+
+
+def _list_spans(groups: list[SegmentGroup], pack_counts: list[int]) -> list[_Span]:
+    pairs = zip(groups, pack_counts, strict=True)
+    return [(group, *span) for group, count in pairs for span in group.split_evenly(count)]
+
+
+def _build_cpu_pack(
+    group: SegmentGroup, start: int, stop: int, pack_count: int, hardware: Hardware
+) -> PackSpec:
+    is_threaded = group.step_seconds * (stop - start) > _MIN_STEP_SECONDS_FOR_THREADS
+    cpus = max(1, hardware.cpus // pack_count) if is_threaded else 1.0
+    pack = PackSpec(group.segments[start:stop], group.estimate_seconds(start, stop), cpus, 0.0)
+    return pack.fit_to(hardware) if cpus > 1 else pack
+
+
+def _build_gpu_packs(
+    spans: list[_Span], fractions: list[float], hardware: Hardware
+) -> list[PackSpec]:
+    loads = [group.estimate_gpu_load(start, stop) for group, start, stop in spans]
+    gpu_seconds = sum(load.seconds for load in loads) / hardware.gpus
+    has_only_gpu = hardware.gpus == 1 and len(loads) > 1
+
+    def choose_fraction(load: PackLoad) -> float:
+        """Reserving a trial's fraction of a GPU's time, too, spreads the trials over all GPUs."""
+        memory_fraction = (CUDA_CONTEXT_BYTES + load.byte_count) / hardware.gpu.memory_bytes
+        time_fraction = load.seconds / gpu_seconds
+        if has_only_gpu:
+            time_fraction = min(time_fraction, _MAX_TIME_FRACTION_OF_ONLY_GPU)
+        min_fraction = max(memory_fraction, time_fraction)
+        return next((f for f in fractions if f >= min_fraction), fractions[-1])
+
+    shared_trials: dict[int, SharedTrial] = {}
+    max_bytes = fractions[-1] * hardware.gpu.memory_bytes - CUDA_CONTEXT_BYTES
+    for indices in group_packs(loads, gpu_seconds, max_bytes):
+        total = combine_loads([loads[index] for index in indices])
+        shared_trials |= dict.fromkeys(indices, SharedTrial(total.seconds, choose_fraction(total)))
+    packs = []
+    for index, ((group, start, stop), load) in enumerate(zip(spans, loads, strict=True)):
+        pack = PackSpec(
+            group.segments[start:stop],
+            load.seconds,
+            cpus=1.0,
+            gpu_fraction=choose_fraction(load),
+            min_gpu_bytes=CUDA_CONTEXT_BYTES + group.run_bytes,
+            shared_trial=shared_trials.get(index),
+        )
+        packs.append(pack.fit_to(hardware))
+    return sorted(packs, key=lambda pack: (-(pack.shared_trial or pack).seconds, -pack.seconds))
 
 
 def _require_memory(group: SegmentGroup, hardware: Hardware, on_gpu: bool) -> None:
@@ -230,11 +281,13 @@ def _list_partitions(
     return list(map(list, dict.fromkeys(clamped)))
 
 
-def _simulate_partition(groups: list[SegmentGroup], counts: list[int], slot_count: int) -> float:
+def _simulate_partition(
+    groups: list[SegmentGroup], counts: list[int], slot_count: int, on_gpu: bool
+) -> float:
     """Return the makespan if each group is split into its number of packs in `counts`."""
-    spans = [(g, span) for g, n in zip(groups, counts, strict=True) for span in g.split_evenly(n)]
-    packs = [(group.estimate_seconds(*span), group.count_cells(*span)) for group, span in spans]
-    packs.sort(key=lambda pack: pack[0] / pack[1])
+    spans = _list_spans(groups, counts)
+    packs = [(group.estimate_seconds(*span), group.count_cells(*span)) for group, *span in spans]
+    packs.sort(key=lambda pack: -pack[0] if on_gpu else pack[0] / pack[1])
     return compute_makespan([seconds for seconds, _ in packs], slot_count)
 
 

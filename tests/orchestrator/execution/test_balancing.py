@@ -31,7 +31,7 @@ def simulate_sweep(cells, core_count, get_slowdown=lambda _: 1.0, **resources):
     scheduler = PackScheduler(replan(grid.requests), grid.resources, hardware, replan, None)
     tick_seconds = sum(pack.seconds for pack in scheduler.schedule.packs) / core_count / 200
     busy_counts = []
-    while list(iter(scheduler.dequeue_pack, None)) or scheduler.running:
+    while list(iter(scheduler.dequeue_trial, [])) or scheduler.running:
         busy_counts.append(len(scheduler.running))
         for number, attempt in list(scheduler.running.items()):
             pack, progress = attempt.pack, attempt.progress
@@ -42,7 +42,7 @@ def simulate_sweep(cells, core_count, get_slowdown=lambda _: 1.0, **resources):
                 )
             outcome = "done" if fraction == 1 else "paused" if attempt.is_pausing else None
             seconds = progress.seconds + tick_seconds
-            scheduler.record_progress(number, TrialProgress(fraction, seconds, outcome=outcome))
+            scheduler.record_progress({number: TrialProgress(fraction, seconds, outcome=outcome)})
             scheduler.select_trial_to_pause()
     assert set(steps.values()) == {10**6}
     assert scheduler.crash_count == 0

@@ -21,13 +21,13 @@ def test_monitor_tracks_trials_and_limits_shape_labels(write_grid, tmp_path):
         make_plan(grid.requests, store), grid.resources, Hardware(1), None, None
     )
     sweep_monitor, fractions, shapes = monitor.Monitor(scheduler, store, print), [], set()
-    while (number := scheduler.dequeue_pack()) is not None:
+    for (number,) in iter(scheduler.dequeue_trial, []):
         risks = {"prior": float(number), f"noise={number}": 1.0}
-        scheduler.record_progress(number, TrialProgress(fraction=0.5, loss=1.0))
+        scheduler.record_progress({number: TrialProgress(fraction=0.5, loss=1.0)})
         progress = sweep_monitor.compute_progress()
         assert progress.trials == [(f"normal_means m4 l{number + 1} h1 k2", 0.5)]
         scheduler.record_progress(
-            number, TrialProgress(fraction=1.0, steps=9, risks=risks, cell_count=1, outcome="done")
+            {number: TrialProgress(1.0, steps=9, risks=risks, cell_count=1, outcome="done")}
         )
         fractions.append(progress.fraction)
         shapes |= progress.losses.keys()
@@ -59,10 +59,10 @@ def build_monitor(tmp_path, monkeypatch):
 def simulate_trial(sweep_monitor, modelled_seconds):
     """Yield the progress every 15 s, while the first pack completes each of `modelled_seconds`."""
     scheduler = sweep_monitor.scheduler
-    pack = scheduler.running[number := scheduler.dequeue_pack()].pack
+    pack = scheduler.running[number := scheduler.dequeue_trial()[0]].pack
     for seconds in modelled_seconds:
         sweep_monitor.now += 15
-        scheduler.record_progress(number, TrialProgress(seconds / pack.seconds, seconds=1))
+        scheduler.record_progress({number: TrialProgress(seconds / pack.seconds, seconds=1)})
         yield sweep_monitor.compute_progress()
 
 
@@ -78,7 +78,7 @@ def test_percentage_moves_although_other_cells_take_most_of_the_time(build_monit
 def test_time_left_is_unknown_until_a_trial_has_stopped_early(build_monitor):
     sweep_monitor = build_monitor("quickstart", "epochs=1e9", "early_stopping=true")
     assert {sample.seconds_left for sample in simulate_trial(sweep_monitor, [15, 30])} == {None}
-    sweep_monitor.scheduler.record_progress(0, TrialProgress(1.0, 30, outcome="done"))
+    sweep_monitor.scheduler.record_progress({0: TrialProgress(1.0, 30, outcome="done")})
     assert sweep_monitor.compute_progress().seconds_left < 3600
 
 

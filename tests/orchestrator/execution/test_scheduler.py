@@ -46,9 +46,9 @@ def test_resizing_retains_each_cell_once_in_packs_that_fit(build_scheduler, core
     scheduler = build_scheduler(hardware[0], "m=[4, 256]", "k=[1, 2]", "epochs=100")
     expected_ids = list_cell_ids(scheduler.waiting)
     for next_hardware in hardware[1:]:
-        if (number := scheduler.dequeue_pack()) is not None and crashes:
-            scheduler.record_crash(number, "killed", is_out_of_memory=False)
-            scheduler.dequeue_pack()
+        if (numbers := scheduler.dequeue_trial()) and crashes:
+            scheduler.record_crash(numbers[0], "killed", is_out_of_memory=False)
+            scheduler.dequeue_trial()
             scheduler.requeue_unstarted()
         scheduler.set_hardware(next_hardware)
         assert list_cell_ids([*scheduler.waiting, *scheduler.running.values()]) == expected_ids
@@ -57,10 +57,10 @@ def test_resizing_retains_each_cell_once_in_packs_that_fit(build_scheduler, core
 
 def test_waiting_runs_are_split_when_the_cluster_grows(build_scheduler):
     scheduler = build_scheduler(Hardware(1), "epochs=1e6")
-    scheduler.dequeue_pack()
-    assert scheduler.dequeue_pack() is None
+    scheduler.dequeue_trial()
+    assert scheduler.dequeue_trial() == []
     scheduler.set_hardware(Hardware(12))
-    assert len(list(iter(scheduler.dequeue_pack, None))) == 11
+    assert len(list(iter(scheduler.dequeue_trial, []))) == 11
 
 
 def test_target_size_follows_the_work_and_is_zero_when_no_pack_waits(build_scheduler):
@@ -69,7 +69,7 @@ def test_target_size_follows_the_work_and_is_zero_when_no_pack_waits(build_sched
     run_count = sum(len(attempt.pack.segments) for attempt in short.waiting)
     assert build_scheduler(Hardware(1), "epochs=1e8").count_target_devices() == run_count
     assert build_scheduler(Hardware(1), "epochs=1e8", scale_to=3).count_target_devices() == 3
-    list(iter(short.dequeue_pack, None))
+    list(iter(short.dequeue_trial, []))
     assert short.count_target_devices() == 0
 
 
@@ -77,10 +77,10 @@ def test_run_gets_larger_fraction_and_larger_gpu_before_it_fails(build_scheduler
     scheduler = build_scheduler(MIXED_GPUS, "m=4", "k=[1, 2]", "seed=0", gpu=0.25, pack=2)
     requests = []
     while not scheduler.failures:
-        if (number := scheduler.dequeue_pack()) is not None:
+        for number in scheduler.dequeue_trial():
             pack = scheduler.running[number].pack
             requests.append((len(pack.segments), pack.gpu_fraction, pack.min_gpu_bytes // GIB))
-            scheduler.record_progress(number, TrialProgress(outcome="out of memory", cause="CUDA"))
+            scheduler.record_progress({number: TrialProgress(outcome="out of memory")})
     assert requests[:5] == [(2, 0.25, 1), (1, 0.25, 1), (1, 0.5, 1), (1, 1, 1), (1, 1, 80)]
     assert "ran out of memory with one run" in scheduler.failures[0]
     assert requests[5:] == [(1, 0.25, 1)]  # The other run still starts.
@@ -88,5 +88,5 @@ def test_run_gets_larger_fraction_and_larger_gpu_before_it_fails(build_scheduler
 
 def test_run_that_exceeds_the_small_gpu_is_restricted_to_the_large_one(build_scheduler):
     scheduler = build_scheduler(MIXED_GPUS, "m=[4, 512]", "batch_size=20000", "k=1", "seed=0")
-    small, large = (attempt.pack.min_gpu_bytes for attempt in scheduler.waiting)
+    large, small = (attempt.pack.min_gpu_bytes for attempt in scheduler.waiting)
     assert small <= 40 * GIB < large <= 80 * GIB

@@ -24,11 +24,12 @@ def segments(tmp_path_factory):
 
 
 @given(cpus=st.integers(1, 200), gpus=st.integers(0, 8), size=st.none() | st.integers(1, 40))
-def test_schedule_partitions_runs_by_shape_cheapest_first(segments, cpus, gpus, size):
+def test_schedule_partitions_runs_by_shape_and_orders_them(segments, cpus, gpus, size):
     hardware = Hardware(cpus, gpus, node_cpus=cpus, cpus_per_gpu=cpus / max(1, gpus))
     packs = build_schedule(segments, ResourcesConfig(pack=size), hardware).packs
     assert sorted(id(s) for p in packs for s in p.segments) == sorted(map(id, segments))
-    assert [p.seconds_per_cell for p in packs] == sorted(p.seconds_per_cell for p in packs)
+    ranks = [-(p.shared_trial or p).seconds if gpus else p.seconds_per_cell for p in packs]
+    assert ranks == sorted(ranks)
     for pack in packs:
         assert {s.requests[0].cell.pack_key for s in pack.segments} == {pack.pack_key}
         assert len(pack.segments) <= (size or 512)
@@ -74,7 +75,7 @@ def test_auto_gpu_fraction_covers_pack_memory(segments):
     for pack in packs:
         run_bytes = estimate_run_bytes(pack.pack_key, on_gpu=True)
         assert pack.gpu_fraction * 12 * GIB >= GIB + len(pack.segments) * run_bytes
-    assert packs[0].gpu_fraction < packs[-1].gpu_fraction
+    assert packs[0].gpu_fraction > packs[-1].gpu_fraction
 
 
 @pytest.mark.parametrize("fraction", [None, 0.25])
@@ -82,7 +83,19 @@ def test_schedule_has_one_pack_per_shape_on_one_gpu(segments, fraction):
     hardware = Hardware(16, 1, LARGE_GPU, 16, 16)
     packs = build_schedule(segments, ResourcesConfig(gpu=fraction), hardware).packs
     assert len(packs) == len({pack.pack_key for pack in packs}) == 10
-    assert [pack.gpu_fraction for pack in packs] == 9 * [fraction or 0.125] + [fraction or 1]
+    assert [pack.gpu_fraction for pack in packs] == [fraction or 0.5] + 9 * [fraction or 0.125]
+    assert (packs[0].pack_key.model.m, packs[0].shared_trial) == (256, None)
+    (trial,) = {pack.shared_trial for pack in packs} - {None}
+    seconds = [pack.seconds for pack in packs if pack.shared_trial]
+    assert len(seconds) == 8
+    assert max(seconds) <= trial.seconds < sum(seconds)
+
+
+def test_shared_trial_is_no_longer_than_the_work_for_each_gpu(segments):
+    narrow = [s for s in segments if s.requests[0].cell.model.m <= 16]
+    packs = build_schedule(narrow, ResourcesConfig(), Hardware(256, 16, LARGE_GPU, 16, 16)).packs
+    gpu_seconds = sum(pack.seconds for pack in packs) / 16
+    assert max(pack.shared_trial.seconds for pack in packs if pack.shared_trial) <= gpu_seconds
 
 
 @pytest.mark.parametrize("gpus", [2, 4, 8])
