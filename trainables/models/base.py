@@ -55,7 +55,7 @@ class Model(Component):
         """Whether `forward` is defined for more tokens than the `layout.length` of training."""
         return False
 
-    def is_vectorized(self, layout: Layout) -> bool:
+    def is_vectorized(self, layout: Layout, on_gpu: bool = False) -> bool:
         """Return whether each operation of a training step processes all runs of a pack."""
         return True
 

@@ -1,8 +1,8 @@
 """An adapter from a `torch.nn.Module` to `Model`."""
 
 import functools
+import logging
 from abc import abstractmethod
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from trainables.models.vectorization import (
     get_trainable_parameters,
     use_seed,
 )
+from trainables.ops.errors import raise_if_fatal
 from trainables.ops.precision import restore_precision
 from trainables.ops.substitution import SubstitutionMode
 from trainables.settings import Size
@@ -26,6 +27,8 @@ from trainables.tasks.base import Layout, Task
 __all__ = ["ModuleModel"]
 
 _CPU = torch.device("cpu")
+
+log = logging.getLogger(__name__)
 
 
 class ModuleModel(Model):
@@ -64,7 +67,7 @@ class ModuleModel(Model):
             return self.build(layout)
 
     def shapes(self, layout: Layout) -> Shapes:
-        parameters = get_trainable_parameters(_build_template(self, layout, _CPU))
+        parameters = get_trainable_parameters(_get_template(self, layout, _CPU))
         return {name: tuple(value.shape) for name, value in parameters.items()}
 
     def initial_weights(self, layout: Layout, keys: Keys) -> Weights:
@@ -78,23 +81,30 @@ class ModuleModel(Model):
     def forward(
         self, weights: Weights, tokens: Tensor, layout: Layout, keys: Keys | None
     ) -> Tensor:
-        module = _build_template(self, layout, tokens.device).train(keys is not None)
-        if keys is None and len(tokens) > 1 and _probe_vectorization(self, layout, tokens.device):
-            with suppress(Exception):  # At another length, the module may take another branch.
+        module = _get_template(self, layout, tokens.device).train(keys is not None)
+        if keys is None and len(tokens) > 1 and self.is_vectorized_on(layout, tokens.device):
+            try:
                 return apply_vectorized(module, weights, tokens)[:, :, :: layout.stride]
+            except Exception as error:  # At another length, the module may take another branch.
+                raise_if_fatal(error)
+                log.debug("%s is looped over for this input.", self.name, exc_info=True)
         return apply_in_loop(module, weights, tokens, keys)[:, :, :: layout.stride]
 
     def forward_substituted(
         self, weights: Weights, tokens: Tensor, substitutes: Tensor, layout: Layout
     ) -> Tensor:
         if len(tokens) > 1:  # The probe is cached, and must not run in the mode.
-            _probe_vectorization(self, layout, tokens.device)
+            self.is_vectorized_on(layout, tokens.device)
         with SubstitutionMode(layout.stride):
             return super().forward_substituted(weights, tokens, substitutes, layout)
 
-    def is_vectorized(self, layout: Layout) -> bool:
+    def is_vectorized(self, layout: Layout, on_gpu: bool = False) -> bool:
         # Under `vmap`, a run's dropout masks would depend on its position in the pack.
-        return not self.dropout and _probe_vectorization(self, layout, _CPU)
+        return not self.dropout and _should_vectorize(self, layout, _CPU, on_gpu)
+
+    def is_vectorized_on(self, layout: Layout, device: torch.device) -> bool:
+        """Return whether the runs are batched on `device`, if they have no dropout."""
+        return _should_vectorize(self, layout, device, device.type == "cuda")
 
     def activations(self, layout: Layout) -> int:
         return _measure_activations(self, layout)
@@ -111,7 +121,7 @@ class ModuleModel(Model):
         """
         layout = task.layout
         try:
-            module = _build_template(self, layout, _CPU)
+            module = _get_template(self, layout, _CPU)
             buffers = [buffer.clone() for buffer in module.buffers()]
             with use_seed(0), torch.no_grad():
                 tokens = torch.randn(2, layout.length, layout.inputs)
@@ -131,22 +141,39 @@ class ModuleModel(Model):
             raise self.not_causal()
 
 
-@functools.lru_cache(maxsize=4)
-def _build_template(model: ModuleModel, layout: Layout, device: torch.device) -> nn.Module:
+def _get_template(model: ModuleModel, layout: Layout, device: torch.device) -> nn.Module:
     """Return the module whose code, buffers and frozen parameters all runs share."""
+    if device.type == "cpu":
+        return _build_cpu_template(model, layout)
+    return _build_gpu_template(model, layout, device)
+
+
+@functools.lru_cache(maxsize=4)
+def _build_cpu_template(model: ModuleModel, layout: Layout) -> nn.Module:
+    return model.build_template(layout)
+
+
+@functools.cache  # Unbounded, because a CUDA graph holds the addresses of the buffers.
+def _build_gpu_template(model: ModuleModel, layout: Layout, device: torch.device) -> nn.Module:
     return model.build_template(layout).to(device)
 
 
 @functools.cache
-def _probe_vectorization(model: ModuleModel, layout: Layout, device: torch.device) -> bool:
+def _should_vectorize(
+    model: ModuleModel, layout: Layout, device: torch.device, on_gpu: bool
+) -> bool:
+    """Probe the module on `device`. The planner predicts the answer for a GPU on the CPU."""
+    module = model.build_template(layout).to(device).eval()
+    if not on_gpu and any(isinstance(child, nn.LSTM) for child in module.modules()):
+        return False  # A loop over its fused CPU kernel is faster than its decomposition.
     tokens = Keys.from_seeds([0, 1], device).normal(2, layout.length, layout.inputs)
-    return can_vectorize(model.build_template(layout).to(device).eval(), tokens)
+    return can_vectorize(module, tokens)
 
 
 @functools.cache
 def _measure_activations(model: ModuleModel, layout: Layout) -> int:
     """Return the floats that autograd saves per prompt. `m` and `l` need not describe a module."""
-    module, byte_counts = _build_template(model, layout, _CPU).train(bool(model.dropout)), {}
+    module, byte_counts = _get_template(model, layout, _CPU).train(bool(model.dropout)), {}
 
     def record_size(tensor: Tensor) -> Tensor:
         if tensor.layout == torch.strided:

@@ -1,29 +1,62 @@
 """Applies one `torch.nn.Module` with the weights of each run: in a loop, or through `vmap`."""
 
+import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from trainables.keys import Keys
 from trainables.models.base import Weights
+from trainables.ops.errors import raise_if_fatal
 
 _TOLERANCE = 1e-2
 """Relative to a norm. It allows for the rounding of `precision: tf32`."""
-_RECURRENT_FUNCTIONS = (torch.gru, torch.rnn_relu, torch.rnn_tanh)
-"""`torch.lstm` is absent, because a loop over its fused kernel is faster than its decomposition."""
+_RECURRENT_FUNCTIONS = (torch.gru, torch.lstm, torch.rnn_relu, torch.rnn_tanh)
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
-def use_seed(seed: int) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+def use_seed(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed the generators of the CPU and of `device`, and restore them afterwards."""
+    gpus = [device] if device and device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
+        torch.default_generator.manual_seed(seed)
+        if gpus:
+            torch.cuda.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def _disable_library(library: Any) -> Iterator[None]:
+    was_enabled, library.enabled = library.enabled, False
+    try:
+        yield
+    finally:
+        library.enabled = was_enabled
+
+
+@contextmanager
+def _select_kernels(module: nn.Module, tokens: Tensor, is_vectorized: bool) -> Iterator[None]:
+    """Avoid the fused kernels that cannot be batched, or that do not give the same bits each time.
+
+    cuDNN's recurrent layers also move the weights, and have no gradient in evaluation mode.
+    """
+    is_recurrent = any(isinstance(child, nn.RNNBase) for child in module.modules())
+    with ExitStack() as stack:
+        if tokens.is_cuda:
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        if is_recurrent and (tokens.is_cuda or is_vectorized):
+            library = torch.backends.cudnn if tokens.is_cuda else torch.backends.mkldnn
+            stack.enter_context(_disable_library(library))
         yield
 
 
@@ -36,10 +69,11 @@ def apply_in_loop(
 ) -> Tensor:
     """Apply the module to one run at a time. `keys` seed torch's generator, for dropout."""
     outputs, runs = [], zip(*(value.unbind() for value in weights.values()), strict=True)
-    for run, values in enumerate(runs):
-        with nullcontext() if keys is None else use_seed(int(keys.bits[run])):
-            run_weights = dict(zip(weights, values, strict=True))
-            outputs.append(functional_call(module, run_weights, tokens[run]))
+    with _select_kernels(module, tokens, is_vectorized=False):
+        for run, values in enumerate(runs):
+            with nullcontext() if keys is None else use_seed(int(keys.bits[run]), tokens.device):
+                run_weights = dict(zip(weights, values, strict=True))
+                outputs.append(functional_call(module, run_weights, tokens[run]))
     return torch.stack(outputs)
 
 
@@ -58,7 +92,7 @@ class _DecomposeRecurrence(TorchFunctionMode):
 
 def apply_vectorized(module: nn.Module, weights: Weights, tokens: Tensor) -> Tensor:
     """Apply the module to all runs at once. It raises if the module draws random numbers."""
-    with warnings.catch_warnings(), _DecomposeRecurrence():
+    with warnings.catch_warnings(), _select_kernels(module, tokens, True), _DecomposeRecurrence():
         # Only an operation without a batching rule is looped over, which beats looping over all.
         warnings.filterwarnings("ignore", "There is a performance drop")
         return vmap(partial(functional_call, module))(dict(weights), tokens)
@@ -82,7 +116,9 @@ def can_vectorize(module: nn.Module, tokens: Tensor) -> bool:
                 loss = outputs.sin().sum()
                 grads = torch.autograd.grad(loss, [*weights.values()], materialize_grads=True)
                 results.append([outputs, *grads])
-    except Exception:
+    except Exception as error:  # If the loop fails on a new module too, training reports that.
+        raise_if_fatal(error)
+        log.debug("%s is not vectorized.", type(module).__name__, exc_info=True)
         return False
     # A gradient that is 0 in exact arithmetic, such as that of a key's bias, is all rounding error.
     floor = 1e-4 * max(expected.norm() for expected in results[1][1:])

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -17,7 +18,9 @@ def forbid_host_sync(device: torch.device) -> Iterator[None]:
         yield
         return
     previous_mode = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
@@ -25,22 +28,29 @@ def forbid_host_sync(device: torch.device) -> Iterator[None]:
 
 
 @functools.cache
-def _get_capture_stream() -> torch.cuda.Stream:
-    """Return one stream for all captures, because cuBLAS retains a workspace for each stream."""
+def _get_capture_stream(stream_id: int) -> torch.cuda.Stream:
+    """Return one stream for all graphs that are replayed on the stream `stream_id`.
+
+    cuBLAS retains a workspace for each capturing stream, which concurrent graphs must not share.
+    """
     return torch.cuda.Stream()
 
 
 def capture_cuda_graph(function: Callable[[], object]) -> Callable[[], None]:
     """Run `function` once, capture it, and return a function that replays it."""
-    # A host sync is harmless in the first call, but in a capture it can leave the device unusable.
-    stream, graph = _get_capture_stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
+    current = torch.cuda.current_stream()
+    stream, graph = _get_capture_stream(current.stream_id), torch.cuda.CUDAGraph()
+    stream.wait_stream(current)
     try:
-        with torch.cuda.stream(stream), forbid_host_sync(torch.device("cuda")):
-            function()
+        with torch.cuda.stream(stream):
+            function()  # It may wait for the GPU: transformers does, except in a capture.
     finally:
-        torch.cuda.current_stream().wait_stream(stream)
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        current.wait_stream(stream)
+    # A wait in a capture can leave the device unusable, so torch must raise before it.
+    with (
+        torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
+        forbid_host_sync(torch.device("cuda")),
+    ):
         function()
     return graph.replay
 

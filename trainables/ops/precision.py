@@ -97,11 +97,22 @@ def restore_precision() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _use_cuda_precision(value: str) -> Iterator[None]:
+    """cuDNN's convolutions must also give the same bits each time, for an exact resume."""
+    was_deterministic, _backends.cudnn.deterministic = _backends.cudnn.deterministic, True
+    try:
+        with _FLAGS["cuda"].override(value):
+            yield
+    finally:
+        _backends.cudnn.deterministic = was_deterministic
+
+
 def use_backward_precision(precision: str, device: torch.device) -> AbstractContextManager[Any]:
     """Return the context for a backward pass. With bf16, autograd reuses the forward dtypes."""
-    if precision != "tf32":
-        return use_fp32(device)
-    return _FLAGS["cuda"].override("tf32") if device.type == "cuda" else _Tf32Emulation()
+    if device.type == "cuda":
+        return _use_cuda_precision("tf32" if precision == "tf32" else "ieee")
+    return _Tf32Emulation() if precision == "tf32" else use_fp32(device)
 
 
 @contextmanager

@@ -10,6 +10,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from trainables.ops.errors import raise_if_fatal
+
 type Step = Callable[[], None]
 type Capture = Callable[[Step], Step]
 
@@ -64,6 +66,7 @@ class CapturedStep:
                 raise RuntimeError("the replay and the eager step give different results")
             self.replay = replay
         except RuntimeError as error:
+            raise_if_fatal(error)
             log.warning("This pack runs its steps eagerly, which is slower: %s", error)
             self.is_eager_fallback = True
         finally:

@@ -129,6 +129,34 @@ def test_dropout_masks_are_those_of_generator_seeded_with_run_key():
     torch.testing.assert_close(outputs[1], module(tokens[1])[:, ::2])
 
 
+def test_lstm_is_batched_on_a_gpu_which_has_no_fused_kernel_for_it():
+    (cell,) = build_runs([0], layer="lstm")
+    assert cell.model.is_vectorized(cell.task.layout, on_gpu=True)
+
+
+def test_lack_of_memory_is_not_hidden_by_the_loop(monkeypatch):
+    def raise_error(*_):
+        raise torch.OutOfMemoryError
+
+    pack = Pack(build_runs(range(2), layer="gru"))
+    pack.compute_losses()
+    monkeypatch.setattr("trainables.models.module.apply_vectorized", raise_error)
+    with pytest.raises(torch.OutOfMemoryError):
+        pack.compute_losses()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("run_count", [1, 2])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_module_trains_on_a_gpu_as_on_the_cpu(layer, run_count):
+    packs = [Pack(build_runs(range(run_count), layer=layer), d) for d in ("cuda", "cpu")]
+    for pack in packs:
+        pack.train_steps(30)
+    torch.testing.assert_close(packs[0].loss_sums.cpu(), packs[1].loss_sums, rtol=1e-3, atol=0)
+    if layer in ("gru", "rnn", "lstm"):
+        assert packs[0].captured_chunk.replay
+
+
 def test_activations_count_layers_that_m_does_not_describe():
     (cell,) = build_runs([0], layer="wide")
     assert cell.model.activations(cell.task.layout) == 10 * (2 + 8 + 4096 + 8)

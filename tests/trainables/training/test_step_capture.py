@@ -87,6 +87,19 @@ def test_invalid_capture_warns_and_falls_back_to_eager(untraceable, reason, capl
     assert caplog.text.count(reason) == 1
 
 
+def test_lack_of_memory_in_a_capture_is_raised_so_that_the_pack_is_halved():
+    def capture(step):
+        try:
+            raise torch.OutOfMemoryError
+        finally:
+            raise RuntimeError("operation failed due to a previous error during capture")
+
+    state = torch.ones(1)
+    with pytest.raises(RuntimeError, match="previous error"):
+        CapturedStep(capture, [state], 0).run(lambda: state.add_(1))
+    assert state == 1
+
+
 def test_pack_is_captured_despite_diverged_run():
     pack = train_pack({"task": "normal_means", "m": 4, "l": 1, "lr": 1e30}, 12)
     assert pack.request_status().read_diverged() == [True, False]
