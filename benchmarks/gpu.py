@@ -33,6 +33,11 @@ class Workload(NamedTuple):
     run_count: int
     precision: str = "fp32"
 
+    def is_timed_by(self, side: str) -> bool:
+        """The peers implement the built-in models, and the eager one only fp32."""
+        is_built_in = "model" not in self.settings
+        return side == "iclsweep" or (is_built_in and (side != "eager" or self.precision == "fp32"))
+
 
 WORKLOADS = [
     Workload("normal means (4, 4, 4)", MEANS | {"m": 4}, 27),
@@ -50,6 +55,7 @@ WORKLOADS = [
     Workload("normal means (256, 4, 4)", MEANS | {"m": 256}, 33, "tf32"),
     Workload("normal means (256, 4, 4)", MEANS | {"m": 256}, 33, "bf16"),
     Workload("linear, d = 20, tiny", LINEAR | {"size": "tiny"}, 8, "bf16"),
+    Workload("`llama` (32, 2, 2)", LINEAR | {"model": "llama", "m": 32, "l": 2, "h": 2}, 8),
 ]
 SIDES = "iclsweep", "eager", "torch_peer", "jax_peer"
 """In this order, because the peers change a process's settings and JAX retains its memory."""
@@ -79,7 +85,8 @@ def _prepare_loop(side: str, workload: Workload, device: str) -> None:
         _loop = TrainingLoop(transformers_peer.build_eager_step(runs[0], device))
     else:
         _loop = importlib.import_module(side).build_loop(runs, device)
-    _loop.measure_step_seconds(0, warm_up_calls=-(-10 // _loop.step_count))
+    # A pack compiles in its first chunk, and is captured in its second.
+    _loop.measure_step_seconds(0, warm_up_calls=max(2, 10 // _loop.step_count))
 
 
 def _measure_loop(seconds: float, start_time: float = 0.0) -> float:
@@ -90,7 +97,8 @@ def _measure_loop(seconds: float, start_time: float = 0.0) -> float:
 
 def check_agreement(workers: Workers, device: str, pattern: str) -> bool:
     backend_name = select_training_backend(device).name
-    cases = {name: case for name, case in agreement.CASES.items() if pattern in name}
+    all_cases = agreement.MODULE_CASES | agreement.CASES
+    cases = {name: case for name, case in all_cases.items() if pattern in name}
     futures = [
         worker.submit(agreement.check_case, case, device, backend_name)
         for worker, case in zip(itertools.cycle(workers), cases.values())
@@ -206,19 +214,13 @@ def main() -> int:
         has_passed = check_agreement(workers, device, options.only)
         for side in (side for side in SIDES if side in options.sides):
             print(f"{time.monotonic() - start:4.0f} s: timing {side}", flush=True)
+            timed = [workload for workload in workloads if workload.is_timed_by(side)]
             if side == "eager":
-                by_name = {w.name: w for w in workloads if w.precision == "fp32"}
-                rates = {
-                    n: measure_eager_loops(workers, w, device, options.seconds)
-                    for n, w in by_name.items()
-                }
-                results[side] = [
-                    rates[w.name] if w.precision == "fp32" else None for w in workloads
-                ]
+                rates = [measure_eager_loops(workers, w, device, options.seconds) for w in timed]
             else:
-                results[side] = measure_packed_side(
-                    workers, side, workloads, device, options.seconds
-                )
+                rates = measure_packed_side(workers, side, timed, device, options.seconds)
+            remaining = iter(rates)
+            results[side] = [next(remaining) if w.is_timed_by(side) else None for w in workloads]
             for future in [worker.submit(_release_loop) for worker in workers]:
                 future.result()
             report = f"{describe_host(device)}\n\n{format_table(workloads, results)}\n"

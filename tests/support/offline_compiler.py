@@ -14,14 +14,16 @@ from triton.backends.compiler import GPUTarget
 
 from trainables.cell import Cell
 from trainables.ops import cuda, reference
+from trainables.ops.backend import Backend
 from trainables.ops.cuda.candidates import CANDIDATES
 from trainables.ops.cuda.verification import SELF_TESTS, MismatchError
+from trainables.training import pack as pack_module
 from trainables.training.pack import Pack
 
 MEANS = {"task": "normal_means", "l": 1}
 MODELS = [
     MEANS | {"m": 16},
-    {"task": "linear_regression", "curriculum": False, "m": 64, "l": 1, "h": 2, "batch_size": 2},
+    {"task": "linear_regression", "curriculum": False, "m": 32, "l": 1, "h": 2, "batch_size": 2},
     MEANS | {"m": 256, "dropout": 0.1, "positions": "rotary"},
 ]
 """Together they use every kernel: fused with narrow and wide heads, and unfused."""
@@ -41,7 +43,7 @@ class OfflineDriver:
         return 0
 
 
-def select_first_candidate(fallback, arguments, is_forced):
+def select_first_candidate(fallback, arguments, backend):
     list_candidates = CANDIDATES.get(fallback.__name__, lambda *_: {})
     return next(iter(list_candidates(*arguments).values()), None)
 
@@ -60,13 +62,11 @@ def compile_kernels(architecture, precisions):
     for name, kernel in cuda._SHAPE_INDEPENDENT_KERNELS.items():
         with suppress(MismatchError):  # Nothing is launched, so the outputs are uninitialized.
             SELF_TESTS[name](kernel, getattr(reference, name), torch.device("cpu"))
+    pack_module.select_training_backend = lambda *_: Backend("triton", "cpu", is_training=True)
     for precision in precisions:
         for settings in MODELS:
-            pack = Pack(
-                [Cell.from_config(settings | {"precision": precision})], backend_name="reference"
-            )
-            pack.backend.name = "triton"
-            pack.compute_gradients(pack.compute_losses())
+            pack = Pack([Cell.from_config(settings | {"precision": precision})])
+            pack.train_chunk(1)
     return shared_bytes
 
 

@@ -1,15 +1,18 @@
 """Compares training on a device with training on the CPU's reference operations."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainables.cell import Cell
 from trainables.evaluation import ModelBatch, TestSet
 from trainables.keys import Keys
-from trainables.ops.backend import REFERENCE, TRITON
+from trainables.models.module import ModuleModel
+from trainables.ops.backend import REFERENCE
 from trainables.ops.graphs import forbid_host_sync
+from trainables.tasks.base import Layout
 from trainables.training.pack import Pack
 
 TOLERANCES = {"fp32": (2e-5, 2e-3), "tf32": (1e-2, 2e-2), "bf16": (5e-2, 5e-2)}
@@ -46,12 +49,34 @@ CASES: dict[str, dict[str, Any]] = {
     "bursty classification": _SMALL_MODEL | _BURSTY,
     "linear, tf32": _LINEAR | {"precision": "tf32"},
     "linear, bf16": _LINEAR | {"precision": "bf16"},
+    "normal means (160, 1, 4), tf32": _MEANS | {"m": 160, "l": 1, "precision": "tf32"},
     "normal means (160, 1, 4), bf16": _MEANS | {"m": 160, "l": 1, "precision": "bf16"},
+}
+MODULE_CASES: dict[str, dict[str, Any]] = {
+    "GRU": _LINEAR | {"model": f"{__name__}:Gru", "points": 6},
+    "llama": _LINEAR | {"model": "llama"},
 }
 _RUN_SETTINGS: list[dict[str, Any]] = [
     {"k": 2},
     {"k": 9, "seed": 1, "lr": 3e-4, "weight_decay": 1e-2, "lr_schedule": "triangle", "epochs": 70},
 ]
+
+
+class _Recurrent(nn.Module):
+    def __init__(self, layout: Layout, width: int, depth: int) -> None:
+        super().__init__()
+        self.gru = nn.GRU(layout.inputs, width, depth, batch_first=True)
+        self.read_out = nn.Linear(width, layout.outputs)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.read_out(self.gru(tokens)[0])
+
+
+class Gru(ModuleModel):
+    """The model of the plug-in guide."""
+
+    def build(self, layout: Layout) -> nn.Module:
+        return _Recurrent(layout, self.m, self.l)
 
 
 class Verdict(NamedTuple):
@@ -76,7 +101,8 @@ def _observe_start(pack: Pack) -> dict[str, Tensor]:
 def _observe_end(pack: Pack) -> dict[str, Tensor]:
     tests = [TestSet(run.problem, "train", 32, tuple(run.task.lengths)) for run in pack.runs]
     weights = [pack.copy_snapshot(row).weights for row in range(len(pack.runs))]
-    with forbid_host_sync(pack.device):
+    # Outside a capture, transformers reads a tensor's value.
+    with nullcontext() if isinstance(pack.model, ModuleModel) else forbid_host_sync(pack.device):
         predictions = ModelBatch(pack.runs, weights, pack.device).predict(tests)
     return {"training losses": pack.loss_sums, "test predictions": predictions.wait()[0]}
 
@@ -87,15 +113,6 @@ def _compare(
     for title, values in expected.items():
         error = (actual[title].cpu() - values).abs().max() / values.abs().max()
         yield Verdict(title, float(error), tolerance)
-
-
-def _count_faulty_kernels() -> int:
-    """A candidate that only exceeds this GPU's shared memory is no fault."""
-    from triton import OutOfResources
-
-    from trainables.ops.cuda.tuning import rejections
-
-    return sum(cause is not OutOfResources for cause in rejections.values())
 
 
 def check_case(
@@ -123,10 +140,15 @@ def check_case(
     differing = (pack.weights != resumed.weights).sum()
     verdicts.append(Verdict("weights that differ after a resume", int(differing)))
     verdicts.append(Verdict("failed captures", pack.captured_chunk.is_eager_fallback))
+    if isinstance(pack.model, ModuleModel):
+        is_batched = pack.model.is_vectorized_on(pack.layout, pack.weights.device)
+        verdicts.append(Verdict("packs that loop over their runs", not is_batched))
     if pack.device.type == "cuda":
+        for _ in range(2):  # The second check is captured.
+            pack.request_status()
         with forbid_host_sync(pack.device):  # Raises if a chunk or a divergence check waits.
             pack.train_chunk()
             pack.request_status()
-    if backend_name == TRITON:
-        verdicts.append(Verdict("kernels that fail or disagree", _count_faulty_kernels()))
+    faults = sorted(pack.backend.faults)
+    verdicts.append(Verdict("; ".join(["kernels that fail or disagree", *faults]), len(faults)))
     return verdicts

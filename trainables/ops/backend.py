@@ -40,6 +40,8 @@ class Backend:
     """Whether a correct kernel is used even if the reference is faster."""
     used_names: set[str] = field(default_factory=set)
     """The backends whose operations have run: this one, and `reference` after a fallback."""
+    faults: set[str] = field(default_factory=set)
+    """Why candidate kernels for this backend's operations were rejected."""
 
     @property
     def label(self) -> str | None:
@@ -83,23 +85,24 @@ def get_override() -> str | None:
 
 
 @functools.cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
+def _is_installed(name: str) -> bool:
+    return importlib.util.find_spec(name) is not None
 
 
 def _get_default_name(device_type: str) -> str:
-    if device_type == "cpu":
-        return NUMBA
-    return TRITON if device_type == "cuda" and _has_triton() else REFERENCE
+    """A GPU host's own image may lack Numba, and only Linux has Triton."""
+    name = {"cpu": NUMBA, "cuda": TRITON}.get(device_type, REFERENCE)
+    return name if name != REFERENCE and _is_installed(name) else REFERENCE
 
 
 def select_training_backend(device_type: str, override: str | None = None) -> Backend:
     """Return a new backend for one pack. Raise `BackendError` if the override cannot run."""
     default_name, override = _get_default_name(device_type), override or get_override()
     name = override or default_name
-    is_interpreted = name == TRITON and _has_triton() and os.environ.get("TRITON_INTERPRET") == "1"
+    is_interpreted = name == TRITON and os.environ.get("TRITON_INTERPRET") == "1"
+    is_interpreted = is_interpreted and _is_installed(TRITON)
     if name not in (default_name, REFERENCE) and not is_interpreted:
-        requirement = "a CPU" if name == NUMBA else "a CUDA device and the triton package"
+        requirement = f"a {'CPU' if name == NUMBA else 'CUDA device'} and the {name} package"
         raise BackendError(
             f"{BACKEND_VARIABLE}={name} needs {requirement}, but the training device is "
             f"{device_type}; unset it, or use {default_name}"

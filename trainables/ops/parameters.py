@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -62,6 +63,8 @@ class GradientBuffer:
         """(runs, splits, padded size). The padding stays zero."""
         self.is_written = False
         self.unclaimed: Tensor | None = None
+        self.deferred: Any = None
+        """A `WeightGradient` that has yet to write the partial sums, and those of the bias."""
 
     def acquire(self, split_count: int) -> Tensor:
         """Return the partial sums for the caller to overwrite. The memory is reused each step."""
@@ -108,8 +111,14 @@ def claim_gradient(parameter: Tensor) -> Tensor:
 class Gradients:
     """The gradients of a pack's parameters in its latest backward pass."""
 
-    def __init__(self, parameters: Sequence[Tensor], layout: ParameterLayout) -> None:
-        self.parameters, self.layout = parameters, layout
+    def __init__(
+        self, parameters: Sequence[Tensor], layout: ParameterLayout, updates_early: bool = False
+    ) -> None:
+        """With `updates_early`, a weight may be updated once its own gradient's inputs exist.
+
+        That is wrong if the rest of the backward pass reads it, as it would a detached alias.
+        """
+        self.parameters, self.layout, self.updates_early = parameters, layout, updates_early
         self.buffers = [GradientBuffer(parameter) for parameter in parameters]
         self.autograd_results: list[Tensor | None] = [None] * len(parameters)
         self.optimizer_cache: dict[object, Tensor] = {}
@@ -127,7 +136,7 @@ class Gradients:
     def backpropagate(self, losses: Tensor) -> None:
         """Compute the gradient of each run's loss."""
         for buffer, columns in zip(self.buffers, self._columns, strict=True):
-            buffer.is_written, buffer.unclaimed = False, columns
+            buffer.is_written, buffer.unclaimed, buffer.deferred = False, columns, None
         # Given an output gradient, `torch.autograd.grad` would import sympy, which takes 0.4 s.
         with torch.autograd.set_multithreading_enabled(False):
             grads = torch.autograd.graph._engine_run_backward(
@@ -144,8 +153,18 @@ class Gradients:
             for parameter, buffer, grad in zip(self.parameters, self.buffers, grads, strict=True)
         ]
 
+    def _run_deferred(self) -> None:
+        """Launch the deferred products in the order of the backward pass, and wait for them."""
+        buffers = [buffer for buffer in reversed(self.buffers) if buffer.deferred]
+        for buffer in buffers:
+            buffer.deferred.launch()
+        for buffer in buffers:
+            buffer.deferred.join()
+            buffer.deferred = None
+
     def collect_partial_sums(self) -> list[Tensor]:
         """Move autograd's results into the buffers, and return each parameter's partial sums."""
+        self._run_deferred()
         for buffer, grad in zip(self.buffers, self.autograd_results, strict=True):
             if grad is not None:
                 buffer.add(grad)
@@ -154,6 +173,7 @@ class Gradients:
 
     def concatenate(self) -> Tensor:
         """Return the gradients in the layout of the weights. A CPU reuses the buffer each step."""
+        self._run_deferred()
         grads = []
         for buffer, grad in zip(self.buffers, self.autograd_results, strict=True):
             if buffer.is_written:

@@ -49,7 +49,7 @@ class PackStatus:
     _values: HostCopy
 
     def read_diverged(self) -> list[bool]:
-        return (~self._values.wait()[0]).tolist()
+        return (self._values.wait()[0] == 0).tolist()
 
     def read_mean_losses(self) -> Tensor:
         """Return each run's mean training loss in the latest window."""
@@ -110,13 +110,16 @@ class Pack:
         self.loss_sums, self.weights = loss_sums, weights
         views = self.parameter_layout.split(weights)
         self.parameters = {name: view.detach().requires_grad_() for name, view in views.items()}
-        self.gradients = Gradients(list(self.parameters.values()), self.parameter_layout)
+        parameters, updates_early = list(self.parameters.values()), not self.model.is_plug_in
+        self.gradients = Gradients(parameters, self.parameter_layout, updates_early)
         # A captured step cannot see Python's values change, so these two are on the device.
         self.step_tensor = torch.tensor(self.step, device=self.device)
         self.window_sums = loss_sums[:, -1:].sum(1)
         state = weights, *self.optimizer.buffers, self.step_tensor, self.window_sums
         graph = capture_cuda_graph if self.device.type == "cuda" else None
         self.captured_chunk = CapturedStep(graph, state, -(-_EAGER_STEPS // self.chunk_size))
+        self.is_finite = torch.ones_like(self.window_sums)
+        self.captured_check = CapturedStep(graph, [self.is_finite], 1)
         trace = trace_step if self._can_trace() else None
         self.captured_step = CapturedStep(trace, state, _EAGER_STEPS)
 
@@ -218,10 +221,17 @@ class Pack:
             step_count -= self.train_chunk(step_count)
 
     @torch.no_grad()
+    def _check_finite(self) -> None:
+        self.is_finite.copy_(self.weights.isfinite().all(1) & self.compute_losses().isfinite())
+
     def request_status(self) -> PackStatus:
         """Queue a check that each run's weights and next loss are finite."""
-        is_finite = self.weights.isfinite().all(1) & self.compute_losses().isfinite()
-        return PackStatus(self.step, HostCopy(is_finite, self.window_sums))
+        if self.captured_chunk.replay is None:
+            self._check_finite()
+        else:
+            self.captured_check.set_stage(self.task.during(self.step))
+            self.captured_check.run(self._check_finite)
+        return PackStatus(self.step, HostCopy(self.is_finite, self.window_sums))
 
     def retain_runs(self, rows: Sequence[int]) -> None:
         """Remove all other runs, so that they cost nothing more."""

@@ -5,14 +5,14 @@ import sys
 import pytest
 
 from tests.support.environments import ROOT
-from trainables.checks.gpu import CASES, check_case
+from trainables.checks.gpu import CASES, MODULE_CASES, check_case
 from trainables.ops import cpu
 
 
 def run_make(shell, tmp_path, options):
-    """Ray and the orchestrator cannot be imported, as on a GPU host that lacks their packages."""
+    """Some imports fail, as on a GPU host that lacks their packages."""
     (tmp_path / "sitecustomize.py").write_text(
-        "import sys\nsys.modules['ray'] = sys.modules['orchestrator'] = None\n"
+        "import sys\nsys.modules.update(ray=None, numba=None, orchestrator=None)\n"
     )
     options = f"GPU_OPTIONS=--device cpu --output {tmp_path}/table.md --seconds 0.01 {options}"
     command = "make", "-C", ROOT, "gpu-check", f"GPU_PYTHON={sys.executable}", options
@@ -34,9 +34,10 @@ def test_gpu_check_times_the_compiled_peer(shell, tmp_path):
     assert all(row)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if "160" not in name])
+@pytest.mark.parametrize("name", [*(name for name in CASES if "160" not in name), *MODULE_CASES])
 def test_cpu_kernels_pass_the_agreement_check(name):
-    assert [v for v in check_case(CASES[name], "cpu", "numba", 28) if not v.has_passed] == []
+    verdicts = check_case((CASES | MODULE_CASES)[name], "cpu", "numba", 28)
+    assert [verdict for verdict in verdicts if not verdict.has_passed] == []
 
 
 def test_agreement_check_fails_on_a_wrong_operation(monkeypatch):

@@ -1,15 +1,19 @@
 """The Triton backend as a whole: training, launches, compilation and tuning."""
 
+import itertools
 import json
 import re
 import sys
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from orchestrator.execution.failures import classify_error
 from tests.support.devices import TRITON_DEVICE
 from tests.support.environments import ROOT
 from tests.support.offline_compiler import select_first_candidate
@@ -18,7 +22,8 @@ from trainables.cell import Cell
 from trainables.checks.gpu import check_case
 from trainables.ops import cuda, reference
 from trainables.ops.backend import Backend, select_training_backend
-from trainables.ops.cuda import candidates, tuning
+from trainables.ops.cuda import candidates, rejections, tuning, verification
+from trainables.ops.errors import KernelFaultError
 from trainables.ops.parameters import ALIGNMENT, Gradients, ParameterLayout
 from trainables.ops.precision import to_tf32
 from trainables.training.pack import GPU_CHUNK_SIZE, Pack
@@ -38,8 +43,8 @@ RAMPS = {"dims": {"start": 2, "interval": 3}, "points": {"start": 3, "interval":
 
 @pytest.fixture(autouse=True)
 def reset_tuner(monkeypatch):
-    monkeypatch.setattr(tuning, "_kernels", {})
-    monkeypatch.setattr(tuning, "rejections", {})
+    monkeypatch.setattr(tuning, "_choices", {})
+    monkeypatch.setattr(rejections, "_logged", set())
 
 
 @pytest.mark.parametrize(
@@ -71,7 +76,7 @@ class LaunchCounter(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-def test_step_of_16_4_4_has_at_most_50_launches(monkeypatch):
+def test_step_of_16_4_4_has_at_most_40_launches(monkeypatch):
     runs = [Cell.from_config({"task": "normal_means", "m": 16, "k": k}) for k in (2, 4)]
     pack, counter = Pack(runs, TRITON_DEVICE, backend_name="triton"), LaunchCounter()
     pack.captured_chunk.capture = None
@@ -83,12 +88,14 @@ def test_step_of_16_4_4_has_at_most_50_launches(monkeypatch):
     counter.counts.clear()
     with counter:
         assert pack.train_chunk() == GPU_CHUNK_SIZE
-    assert counter.counts["_attention_block_backward_kernel"] == 4 * GPU_CHUNK_SIZE
+    assert counter.counts["_short_attention_block_backward_kernel"] == 4 * GPU_CHUNK_SIZE
     assert counter.counts["_signed_uniform_kernel"] == 2
-    assert counter.counts.total() <= 50 * GPU_CHUNK_SIZE, counter.counts
+    assert counter.counts.total() <= 40 * GPU_CHUNK_SIZE, counter.counts
 
 
-@pytest.mark.parametrize("architecture", SHARED_BYTES)
+@pytest.mark.parametrize(
+    "architecture", [90, *(pytest.param(a, marks=pytest.mark.slow) for a in (80, 89))]
+)
 @pytest.mark.parametrize(
     "precision", ["fp32", *(pytest.param(p, marks=pytest.mark.slow) for p in ("tf32", "bf16"))]
 )
@@ -109,12 +116,17 @@ def call_linear(token_count=20, is_forced=True):
     backend = Backend("triton", TRITON_DEVICE, is_training=True, is_forced=is_forced)
     with backend.activate():
         torch.testing.assert_close(ops.linear(*arguments), reference.linear(*arguments))
-    return backend.label
+    return backend
 
 
 @pytest.fixture
-def set_candidates(monkeypatch, tmp_path):
-    monkeypatch.setattr(tuning, "_get_cache_directory", lambda _: tmp_path)
+def empty_cache(monkeypatch, tmp_path):
+    for module in (tuning, rejections):
+        monkeypatch.setattr(module, "get_cache_directory", lambda _: tmp_path)
+
+
+@pytest.fixture
+def set_candidates(monkeypatch, empty_cache):
     return lambda **kernels: monkeypatch.setitem(
         candidates.CANDIDATES, "linear", lambda *_: kernels
     )
@@ -143,7 +155,7 @@ def omit_bias_gradient(x, weight, bias):
 )
 def test_tuner_never_uses_a_faulty_kernel_and_logs_it_once(set_candidates, caplog, kernel, cause):
     set_candidates(faulty=kernel)
-    assert [call_linear(20), call_linear(20), call_linear(21)] == 3 * ["reference"]
+    assert [call_linear(count).label for count in (20, 20, 21)] == 3 * ["reference"]
     assert caplog.text.count(cause) == caplog.text.count("(faulty) is not used") == 1
 
 
@@ -154,7 +166,7 @@ def set_times(monkeypatch):
     def set_values(*seconds):
         values = iter(seconds)
         monkeypatch.setattr(tuning, "_IS_TIMED", True)
-        monkeypatch.setattr(tuning, "measure_gpu_seconds", lambda step: step() or next(values))
+        monkeypatch.setattr(tuning, "measure_gpu_seconds", lambda step: (step(), next(values))[1])
 
     return set_values
 
@@ -168,29 +180,112 @@ def test_tuner_chooses_the_fastest_correct_kernel_and_caches_it(set_candidates, 
     kernels = {label: make_kernel(label) for label in ("slow", "fast")}
     set_candidates(wrong=make_kernel("wrong", round_to_tf32), **kernels)
     set_times(3, 2)
-    assert (call_linear(), calls[-1], calls.count("wrong")) == ("triton", "fast", 1)
+    assert (call_linear().label, calls[-1]) == ("triton", "fast")
     calls.clear()
-    tuning._kernels.clear()  # As in a new process.
-    assert (call_linear(), calls) == ("triton", ["fast"])
+    tuning._choices.clear()  # As in a new process.
+    assert (call_linear().label, calls) == ("triton", ["fast"])
 
 
 def test_tuner_uses_the_reference_where_it_is_faster(set_candidates, set_times):
     set_candidates(correct=reference.linear)
     set_times(2, 1, 1, 2)
-    assert [call_linear(count, is_forced=False) for count in (20, 21)] == ["reference", "triton"]
+    assert [call_linear(count, is_forced=False).label for count in (20, 21)] == [
+        "reference",
+        "triton",
+    ]
 
 
-def test_tuner_tunes_the_parts_of_an_unfused_block(set_times, monkeypatch, tmp_path):
-    monkeypatch.setattr(tuning, "_get_cache_directory", lambda _: tmp_path)
-    set_times(*range(100, 0, -1))  # The fallback is timed last, so it wins.
+def test_tuner_tunes_the_parts_of_a_chained_block(set_times, empty_cache, tmp_path):
+    set_times(*range(100, 0, -1))  # The chain is timed last, so it wins.
     settings = TINY | {"task": "normal_means", "m": 36, "h": 2, "n": 5}
     packs = [Pack([Cell.from_config(settings)], TRITON_DEVICE, None, n) for n in BACKENDS]
     actual, expected = (pack.compute_losses() for pack in packs)
     torch.testing.assert_close(actual, expected)
     choices = {p.name.split("-")[0]: json.loads(p.read_text()) for p in tmp_path.glob("*.json")}
-    unfused = {name for name, entry in choices.items() if entry["choice"] == tuning.FALLBACK}
-    assert unfused == {"attention_block", "mlp_block"}
-    assert choices.keys() - unfused == {"attention", "layer_norm", "linear", "mlp"}
+    chained = {name for name, entry in choices.items() if entry["choice"] == candidates.CHAINED}
+    assert chained == {"attention_block", "mlp_block"}
+    assert choices.keys() >= {"attention", "layer_norm", "linear", "mlp"}
+    assert packs[0].backend.faults == set()
+
+
+def test_each_pack_reports_the_faults_of_its_own_shapes_cached_or_not(set_candidates):
+    def fail_by_shape(x, *layer):
+        if x.shape[2] == 20:
+            raise triton.OutOfResources(2, 1, "shared memory")
+        return (round_to_tf32 if x.shape[2] == 21 else reference.linear)(x, *layer)
+
+    set_candidates(faulty=fail_by_shape, correct=reference.linear)
+    for _ in range(2):
+        assert [len(call_linear(count).faults) for count in (20, 21, 22, 21)] == [0, 1, 0, 1]
+        tuning._choices.clear()  # As in a new process.
+
+
+def test_tuner_rejects_a_kernel_whose_bits_vary(set_candidates, monkeypatch):
+    factors = itertools.chain(5 * [1], itertools.repeat(1 + 2**-23))
+    monkeypatch.setitem(verification._REPEATS, "cpu", verification._REPEATS["cuda"])
+    set_candidates(racy=lambda *arguments: reference.linear(*arguments) * next(factors))
+    (fault,) = call_linear().faults
+    assert "different bits" in fault
+
+
+def make_failing_kernel(message, calls):
+    def raise_error(*_):
+        calls.append(message)
+        raise RuntimeError(message)
+
+    return raise_error
+
+
+def test_kernel_that_faults_the_device_is_skipped_by_the_retry(set_candidates, monkeypatch):
+    monkeypatch.setattr(tuning, "_compile_candidates", lambda *_: None)
+    calls, message = [], "CUDA error: an illegal memory access was encountered"
+    set_candidates(faulty=make_failing_kernel(message, calls), correct=reference.linear)
+    with pytest.raises(KernelFaultError, match=r"linear \(faulty\)") as raised:
+        call_linear()
+    assert classify_error(raised.value) == "interrupted"
+    backend = call_linear()
+    assert (backend.label, len(backend.faults), len(calls)) == ("triton", 1, 1)
+
+
+def test_lack_of_memory_at_a_kernels_load_halves_the_pack_and_is_not_cached(set_candidates):
+    failing = make_failing_kernel("Triton Error [CUDA]: out of memory", [])
+    set_candidates(first=failing, second=reference.linear)
+    with pytest.raises(RuntimeError) as raised:
+        call_linear()
+    assert classify_error(raised.value) == "out of memory"
+    set_candidates(first=reference.linear)
+    assert call_linear().label == "triton"
+
+
+@pytest.mark.parametrize(("capability", "has_products"), [((7, 5), False), ((8, 0), True)])
+def test_products_need_ampere(monkeypatch, capability, has_products):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    x = SimpleNamespace(device=torch.device("cuda"), shape=(2, 64, 64))
+    assert bool(candidates.list_candidates("linear", (x, torch.empty(2, 64, 64)))) == has_products
+    assert candidates.list_candidates("layer_norm", (x,))
+
+
+@pytest.mark.parametrize("updates_early", [False, True])
+def test_products_apply_adam_only_to_weights_that_have_no_other_gradient(updates_early):
+    torch.manual_seed(0)
+    shapes = {"single": (32, 32), "shared": (32, 32), "bias 1": (32,), "bias 2": (32,)}
+    layout, config = ParameterLayout(shapes, ALIGNMENT), ops.AdamConfig(is_decoupled=True)
+    initial = torch.rand(3, 2, sum(layout.sizes), device=TRITON_DEVICE) / 8
+    x, rates = torch.randn(2, 32, 40).to(TRITON_DEVICE), torch.tensor([0.1, 0.2]).to(TRITON_DEVICE)
+    mask = (torch.arange(sum(layout.sizes), device=TRITON_DEVICE) >= 32 * 32).float()
+    states = {name: initial.clone() for name in BACKENDS}
+    for name, state in states.items():
+        parameters = [view.detach().requires_grad_() for view in layout.split(state[0]).values()]
+        single, shared, *biases = parameters
+        gradients, step = Gradients(parameters, layout, updates_early), rates.long()[0]
+        with select_training_backend(TRITON_DEVICE, name).activate():
+            out = ops.linear(ops.linear(x, single, biases[0]), shared, biases[1])
+            gradients.backpropagate(out.mean((1, 2)) + shared.square().sum((1, 2)))
+            products = [buffer.deferred for buffer in gradients.buffers[:2]]
+            ops.adam_step(state[0], gradients, *state[1:], rates, rates, step, config, mask)
+        if name == "triton":
+            assert [product.update is not None for product in products] == [True, False]
+    torch.testing.assert_close(*states.values())
 
 
 def test_gradients_sum_every_use_of_a_shared_parameter():

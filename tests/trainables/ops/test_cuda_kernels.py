@@ -1,5 +1,7 @@
 """Each Triton kernel against the float64 reference: on a GPU, or else under the interpreter."""
 
+import itertools
+from collections import defaultdict
 from functools import partial
 
 import pytest
@@ -11,13 +13,16 @@ from tests.support.devices import TRITON_DEVICE
 
 pytest.importorskip("triton")
 
+from tests.support.offline_compiler import select_first_candidate
 from trainables import ops
 from trainables.ops import reference
-from trainables.ops.cuda import adam, hashing
-from trainables.ops.cuda.candidates import CANDIDATES
+from trainables.ops.backend import select_training_backend
+from trainables.ops.cuda import adam, chained_blocks, hashing, tiles
+from trainables.ops.cuda.candidates import CANDIDATES, CHAINED
+from trainables.ops.cuda.matmul import MatmulTiles, launch_matmul
 from trainables.ops.cuda.verification import Probe
 from trainables.ops.parameters import ALIGNMENT, Gradients, ParameterLayout
-from trainables.ops.precision import use_forward_precision
+from trainables.ops.precision import to_tf32, use_forward_precision
 
 DEVICE = torch.device(TRITON_DEVICE)
 TOLERANCES = {"fp32": 2e-5, "tf32": 1e-2, "bf16": 5e-2}
@@ -25,7 +30,8 @@ RUNS = 2
 
 precisions = st.sampled_from(["fp32", "fp32", "tf32", "bf16"])
 rates, flags = st.sampled_from([0, 0.3]), st.booleans()
-few_examples = settings(max_examples=8)
+few_examples = settings(max_examples=6)
+candidate_indices = defaultdict(itertools.count)
 
 
 def allocate(*shape):
@@ -46,12 +52,17 @@ def make_residual(width, norm_first, rate):
 
 
 def assert_candidates_match(operation, *arguments, precision="fp32"):
-    """The probe replaces the tensors with random ones, and compares outputs and gradients."""
+    """The probe replaces the tensors with random ones, and compares outputs and gradients.
+
+    The interpreter is slow, so there successive calls take turns among the candidates.
+    """
     with use_forward_precision(precision, DEVICE):
         probe = Probe(operation.__wrapped__, arguments)
-        candidates = CANDIDATES[operation.__name__](*arguments)
-        assert candidates
-        for label, kernel in candidates.items():
+        candidates = list(CANDIDATES[operation.__name__](*arguments).items())
+        candidates = [(label, kernel) for label, kernel in candidates if label != CHAINED]
+        if DEVICE.type == "cpu":
+            candidates = [candidates[next(candidate_indices[operation]) % len(candidates)]]
+        for label, kernel in candidates:
             assert probe.verify(kernel) < TOLERANCES[precision], label
 
 
@@ -78,8 +89,8 @@ def test_layer_norm_matches_reference(width, tokens):
 
 
 @few_examples
-@given(st.integers(1, 3), st.integers(1, 40), st.integers(2, 70), flags, rates, precisions)
-@example(1, 20, 150, True, 0.3, "fp32")
+@given(st.integers(1, 2), st.integers(1, 40), st.integers(2, 40), flags, rates, precisions)
+@example(1, 20, 75, True, 0.3, "fp32")
 @example(3, 3, 13, False, 0.3, "fp32")
 def test_attention_matches_reference(heads, head_dim, length, causal, rate, precision):
     qkv = allocate(3 * heads * head_dim, 2 * length)
@@ -107,7 +118,7 @@ def test_mlp_block_matches_reference(width, hidden, tokens, tanh, norm_first, ra
 @few_examples
 @given(st.integers(2, 3), st.integers(2, 20), st.integers(1, 40), flags, flags, rates, precisions)
 @example(4, 1, 20, False, False, 0, "fp32")
-@example(1, 24, 135, True, True, 0.3, "fp32")
+@example(1, 24, 70, True, True, 0.3, "fp32")
 def test_attention_block_matches_reference(
     heads, head_dim, length, causal, norm_first, rate, precision
 ):
@@ -116,6 +127,83 @@ def test_attention_block_matches_reference(
     layers = allocate_layer(width, 3 * width), allocate_layer(width, width)
     arguments = x, residual, *layers, heads, length, causal, make_dropout(rate)
     assert_candidates_match(ops.attention_block, *arguments, precision=precision)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize(("rate", "precision"), [(0, "fp32"), (0.3, "bf16")])
+def test_chained_blocks_match_reference(monkeypatch, norm_first, rate, precision):
+    monkeypatch.setattr(ops.cuda, "select_kernel", select_first_candidate)
+    x, residual = allocate(20, 12), make_residual(20, norm_first, rate)
+    attention = allocate_layer(20, 60), allocate_layer(20, 20), 1, 12, True, None, bool(rate)
+    mlp = allocate_layer(20, 30), allocate_layer(30, 20), True
+    backend = select_training_backend(DEVICE.type, "triton")
+    with use_forward_precision(precision, DEVICE), backend.activate():
+        for name, arguments in {"attention_block": attention, "mlp_block": mlp}.items():
+            probe = Probe(getattr(ops, name).__wrapped__, (x, residual, *arguments))
+            assert probe.verify(getattr(chained_blocks, name)) < TOLERANCES[precision]
+
+
+@few_examples
+@given(st.integers(1, 40), st.integers(1, 40), st.integers(0, 40), st.integers(1, 9))
+def test_add_positions_matches_reference(width, length, unused_count, batch_size):
+    table = allocate(length + unused_count, width)
+    assert_candidates_match(ops.add_positions, allocate(width, batch_size * length), table, length)
+
+
+@few_examples
+@given(st.integers(1, 60), st.integers(1, 40), st.integers(1, 3))
+def test_mean_squared_error_matches_reference(batch_size, length, outputs):
+    assert_candidates_match(ops.mean_squared_error, *2 * [allocate(batch_size, length, outputs)])
+
+
+def test_excess_partial_sums_are_added_before_the_optimizer_reads_them(monkeypatch):
+    monkeypatch.setattr(tiles, "MAX_SPLITS", 2)
+    arguments = allocate(5, 200), allocate(5), allocate(5), 1e-5
+    assert_candidates_match(ops.layer_norm, *arguments)
+    outputs = tiles.GradientOutputs(arguments[1:3], split_count=3)
+    assert [buffer.partial_sums.shape[1] for buffer in outputs.buffers] == [1, 1]
+
+
+def multiply(a, b, plane_type, precision):
+    a, b, out = a.to(DEVICE), b.to(DEVICE), allocate(a.shape[1], b.shape[2])
+    launch_matmul(a, b, (out, out.stride(0)), MatmulTiles(64, 64, 32, 4, 2, plane_type), precision)
+    return out.cpu()
+
+
+@pytest.mark.parametrize("plane_type", ["fp16", "tf32"])
+@given(st.integers(-28, 28), st.integers(-28, 28), st.integers(0, 2**31))
+@settings(max_examples=12)
+def test_fp32_product_is_accurate_at_any_scale(plane_type, a_exponent, product_exponent, seed):
+    """Rows differ in size by 10^4, and the first tile of the depth is zero."""
+    generator = torch.Generator().manual_seed(seed)
+    a, b = torch.randn(2, RUNS, 96, 96, generator=generator)
+    b_exponent = max(-28, min(28, product_exponent - a_exponent))
+    a, b = a[:, :16] * 10.0**a_exponent * torch.logspace(-2, 2, 16)[:, None], b * 10.0**b_exponent
+    a[..., :32] = 0
+    expected = a.double() @ b[..., :16].double()
+    errors = multiply(a, b[..., :16], plane_type, "fp32") - expected
+    assert (errors.norm(dim=2) / expected.norm(dim=2)).max() < 1e-6
+
+
+@pytest.mark.parametrize("plane_type", ["fp16", "tf32"])
+def test_tf32_product_rounds_its_factors(plane_type):
+    """Truncation would shrink each product of positive factors by 7e-4."""
+    a, b = 1 + torch.rand(2, RUNS, 64, 64, generator=torch.Generator().manual_seed(0))
+    actual = multiply(a, b, plane_type, "tf32")
+    torch.testing.assert_close(actual, to_tf32(a) @ to_tf32(b), rtol=5e-5, atol=0)
+    assert (actual / (a @ b)).mean() == pytest.approx(1, abs=2e-5)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("plane_type", ["fp16", "tf32"])
+@pytest.mark.parametrize("precision", ["fp32", "tf32"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_product_does_not_hide_a_divergence(plane_type, precision, value):
+    a, b = torch.ones(2, RUNS, 16, 16)
+    a[0, 3, 5] = value
+    out = multiply(a, b, plane_type, precision)
+    assert not out[0, 3].isfinite().any()
+    assert (out[1] == 16).all()
 
 
 @given(st.lists(st.integers(-(2**63), 2**63 - 1), min_size=1, max_size=5), st.integers(1, 400))

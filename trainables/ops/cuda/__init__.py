@@ -15,7 +15,8 @@ from trainables.ops.backend import Backend, Operation
 from trainables.ops.caches import ensure_writable_caches
 from trainables.ops.cuda.adam import adam_step, sum_gradients
 from trainables.ops.cuda.hashing import draw_signed_uniform, hash_splitmix64
-from trainables.ops.cuda.tuning import select_kernel, try_kernel
+from trainables.ops.cuda.rejections import try_kernel
+from trainables.ops.cuda.tuning import select_kernel
 from trainables.ops.cuda.verification import SELF_TESTS
 
 _SHAPE_INDEPENDENT_KERNELS: dict[str, Operation] = {
@@ -29,9 +30,16 @@ _MAX_ELEMENTS = 2**30
 
 
 @functools.cache
-def _passes_self_test(name: str, device: torch.device) -> bool:
-    kernels = _SHAPE_INDEPENDENT_KERNELS[name], getattr(reference, name)
-    return try_kernel(name, "every shape", lambda: SELF_TESTS[name](*kernels, device))
+def _run_self_test(name: str, device: torch.device) -> tuple[bool, set[str]]:
+    kernels, faults = (_SHAPE_INDEPENDENT_KERNELS[name], getattr(reference, name)), set[str]()
+    verify = functools.partial(SELF_TESTS[name], *kernels, device)
+    return try_kernel(name, "every shape", device, verify, faults), faults
+
+
+def _passes_self_test(name: str, device: torch.device, backend: Backend) -> bool:
+    has_passed, faults = _run_self_test(name, device)
+    backend.faults.update(faults)
+    return has_passed
 
 
 def _is_supported(tensor: Tensor, x: Tensor) -> bool:
@@ -48,13 +56,14 @@ def find_kernel(
 ) -> Operation | None:
     """Return the operation's kernel. Outside training, only the random draws have one."""
     name, x = fallback.__name__, arguments[0]
-    if not _passes_self_test("hash_splitmix64", x.device):  # Triton itself does not work here.
+    if not _passes_self_test("hash_splitmix64", x.device, backend):  # Triton does not work here.
         return None
     if name in _SHAPE_INDEPENDENT_KERNELS:
-        return _SHAPE_INDEPENDENT_KERNELS[name] if _passes_self_test(name, x.device) else None
+        has_passed = _passes_self_test(name, x.device, backend)
+        return _SHAPE_INDEPENDENT_KERNELS[name] if has_passed else None
     tensors = (leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor))
     if backend.is_training and all(_is_supported(tensor, x) for tensor in tensors):
-        return select_kernel(fallback, arguments, backend.is_forced)
+        return select_kernel(fallback, arguments, backend)
     return None
 
 

@@ -15,7 +15,7 @@ from trainables.ops.cuda.softmax import (
     backpropagate_keys,
     backpropagate_queries,
 )
-from trainables.ops.cuda.tiles import get_dot_precision, launch, make_dense
+from trainables.ops.cuda.tiles import launch, make_dense
 from trainables.ops.operations import Dropout
 
 
@@ -65,7 +65,7 @@ class _Attention(torch.autograd.Function):
         qkv: Tensor,
         config: AttentionConfig,
         length: int,
-        warps: int,
+        tiles: AttentionTiles,
         dropout: Dropout | None,
     ) -> Tensor:
         qkv, (run_count, channels, token_count) = make_dense(qkv), qkv.shape
@@ -73,7 +73,7 @@ class _Attention(torch.autograd.Function):
         log_sums = qkv.new_empty(run_count, config.heads, token_count, dtype=torch.float32)
         ctx.grid = token_count // length, config.count_tiles(length), run_count
         ctx.arguments = pass_dropout(dropout), token_count, length, config
-        ctx.options = {"warps": warps}
+        ctx.options = {"warps": tiles.warps, "stages": tiles.stages}
         launch(_attention_kernel, ctx.grid, qkv, out, log_sums, *ctx.arguments, **ctx.options)
         ctx.save_for_backward(qkv, out, log_sums)
         return out
@@ -84,9 +84,8 @@ class _Attention(torch.autograd.Function):
         out_grad, row_dots, qkv_grad = make_dense(out_grad), *map(torch.empty_like, (log_sums, qkv))
         for is_query_pass in (True, False):
             launch(
-        _attention_backward_kernel, ctx.grid, qkv, out, log_sums, out_grad, row_dots, qkv_grad,
-        *ctx.arguments, is_query_pass,
-                **ctx.options,
+                _attention_backward_kernel, ctx.grid, qkv, out, log_sums, out_grad, row_dots,
+                qkv_grad, *ctx.arguments, is_query_pass, **ctx.options,
             )  # fmt: skip
         return qkv_grad, None, None, None, None
 
@@ -99,6 +98,5 @@ def attention(
     causal: bool,
     dropout: Dropout | None = None,
 ) -> Tensor:
-    width, precision = qkv.shape[1] // 3, get_dot_precision()
-    config = AttentionConfig.from_tiles(tiles, width, heads, length, causal, precision)
-    return _Attention.apply(qkv, config, length, tiles.warps, dropout)
+    config = AttentionConfig.from_tiles(tiles, qkv.shape[1] // 3, heads, length, causal)
+    return _Attention.apply(qkv, config, length, tiles, dropout)

@@ -4,24 +4,36 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trainables.ops.backend import Operation
+from trainables.ops.cuda import chained_blocks
 from trainables.ops.cuda.attention import attention
 from trainables.ops.cuda.attention_block import AttentionBlockTiles, attention_block
 from trainables.ops.cuda.dense import DenseTiles, linear, mlp
 from trainables.ops.cuda.hashing import apply_dropout
+from trainables.ops.cuda.loss import mean_squared_error
 from trainables.ops.cuda.matmul import MatmulTiles
 from trainables.ops.cuda.mlp_block import MlpBlockTiles, mlp_block
 from trainables.ops.cuda.norm import NormTiles, layer_norm
+from trainables.ops.cuda.positions import add_positions
 from trainables.ops.cuda.rotary import rotate
+from trainables.ops.cuda.short_attention_block import ShortAttentionTiles, short_attention_block
 from trainables.ops.cuda.softmax import AttentionTiles
 
 type Candidates = dict[str, Operation]
 """By label. The first fits the shared memory of every GPU from Ampere on."""
 
+CHAINED = "chained"
 MAX_FUSED_WIDTH = 64
+_MAX_WIDTH_ALWAYS_FUSED = 32
+"""Up to this width a fused block competes with the reference alone, which saves compilations."""
 _MAX_FMA_HEAD_DIM = 8
+_MAX_SHORT_LENGTH = 64
+_MIN_CAPABILITY_FOR_PRODUCTS = 8, 0
+"""Before Ampere, Triton does not use the tensor cores."""
+_OPERATIONS_WITH_PRODUCTS = "attention", "attention_block", "linear", "mlp", "mlp_block"
 
 
 def _bind_tiles(kernel: Operation, choices: Sequence[tuple[Any, ...]]) -> Candidates:
@@ -29,16 +41,24 @@ def _bind_tiles(kernel: Operation, choices: Sequence[tuple[Any, ...]]) -> Candid
 
 
 def _list_dense(kernel: Operation, weight: Tensor) -> Candidates:
-    sizes = [MatmulTiles(64, 64, 32, 4, 3)]
+    small = MatmulTiles(64, 64, 32, 4, 3, "tf32")
+    choices = [DenseTiles(small._replace(transposed=True), small, small)]
+    if min(weight.shape[1:]) >= 32:
+        square = MatmulTiles(64, 64, 64, 4, 2, "fp16")
+        for tiles in (square, MatmulTiles(64, 128, 32, 4, 3, "fp16")):
+            choices.append(DenseTiles(tiles, tiles, square))
     if min(weight.shape[1:]) >= 128:
-        sizes += [MatmulTiles(128, 128, 32, 8, 3), MatmulTiles(128, 64, 32, 4, 3)]
-    return _bind_tiles(kernel, [DenseTiles(t._replace(transposed=True), t, t) for t in sizes])
+        for plane_type in ("fp16", "tf32"):
+            tiles = MatmulTiles(128, 128, 32, 8, 3, plane_type)
+            choices.append(DenseTiles(tiles, tiles, small._replace(plane_type=plane_type)))
+    return _bind_tiles(kernel, choices)
 
 
 def _list_attention_tiles(head_dim: int) -> list[AttentionTiles]:
     if head_dim <= _MAX_FMA_HEAD_DIM:
-        return [AttentionTiles(256, 8, 8, use_fma=True), AttentionTiles(128, 8, 4, use_fma=True)]
-    return [AttentionTiles(64, 32, 4), AttentionTiles(64, 64, 4)] if head_dim <= 256 else []
+        return [AttentionTiles(256, 16, 8, "tf32", use_fma=True)]
+    choices = [AttentionTiles(64, 32, 4, "fp16"), AttentionTiles(32, 32, 2, "fp16")]
+    return choices if head_dim <= 256 else []
 
 
 def _list_attention(qkv: Tensor, heads: int, *_: Any) -> Candidates:
@@ -46,31 +66,61 @@ def _list_attention(qkv: Tensor, heads: int, *_: Any) -> Candidates:
 
 
 def _list_attention_block(
-    x: Tensor, _residual: Any, _qkv: Any, _output: Any, heads: int, *options: Any
+    x: Tensor, _residual: Any, _qkv: Any, _output: Any, heads: int, length: int, *options: Any
 ) -> Candidates:
-    """The fused kernel has no rotary positions, so each part then runs its own kernel."""
-    width, is_rotary = x.shape[1], any(options[3:])
-    is_fusable = width <= MAX_FUSED_WIDTH and not is_rotary
-    choices = _list_attention_tiles(width // heads) if is_fusable else []
-    return _bind_tiles(attention_block, [AttentionBlockTiles(64, 32, tiles) for tiles in choices])
+    """The fused kernels have no rotary positions."""
+    width, is_rotary, candidates = x.shape[1], any(options[2:]), {}
+    if width <= _MAX_WIDTH_ALWAYS_FUSED and not is_rotary:
+        choices = [AttentionBlockTiles(64, 64, t) for t in _list_attention_tiles(width // heads)]
+        candidates = _bind_tiles(attention_block, choices[:1])
+    else:
+        candidates[CHAINED] = chained_blocks.attention_block
+    if width <= MAX_FUSED_WIDTH and length <= _MAX_SHORT_LENGTH and not is_rotary:
+        candidates = (
+            _bind_tiles(short_attention_block, [ShortAttentionTiles(4, "fp16")]) | candidates
+        )
+    return candidates
 
 
 def _list_mlp_block(x: Tensor, *_: Any) -> Candidates:
-    choices = [MlpBlockTiles(32, 32, 4), MlpBlockTiles(64, 64, 8)]
-    return _bind_tiles(mlp_block, choices if x.shape[1] <= MAX_FUSED_WIDTH else [])
+    choices = [MlpBlockTiles(64, 64, 4, "fp16"), MlpBlockTiles(32, 64, 4, "tf32")]
+    candidates = _bind_tiles(mlp_block, choices if x.shape[1] <= MAX_FUSED_WIDTH else [])
+    if x.shape[1] > _MAX_WIDTH_ALWAYS_FUSED:
+        candidates[CHAINED] = chained_blocks.mlp_block
+    return candidates
 
 
 def _list_layer_norm(x: Tensor, *_: Any) -> Candidates:
-    return _bind_tiles(layer_norm, [NormTiles(4096, 4)] if x.shape[1] <= 4096 else [])
+    choices = [NormTiles(4096, 4)] + [NormTiles(8192, 8)] * (x.shape[1] > 64)
+    return _bind_tiles(layer_norm, choices if x.shape[1] <= 4096 else [])
+
+
+def _list_mean_squared_error(predictions: Tensor, targets: Tensor) -> Candidates:
+    return {"by run": mean_squared_error} if predictions.shape == targets.shape else {}
 
 
 CANDIDATES: dict[str, Callable[..., Candidates]] = {
+    "add_positions": lambda *_: {"tiled": add_positions},
     "apply_dropout": lambda *_: {"elementwise": apply_dropout},
     "attention": _list_attention,
     "attention_block": _list_attention_block,
     "layer_norm": _list_layer_norm,
     "linear": lambda *arguments: _list_dense(linear, arguments[1]),
+    "mean_squared_error": _list_mean_squared_error,
     "mlp": lambda *arguments: _list_dense(mlp, arguments[1][0]),
     "mlp_block": _list_mlp_block,
     "rotate": lambda *_: {"elementwise": rotate},
 }
+
+
+def _supports_products(device: torch.device) -> bool:
+    is_interpreted = device.type != "cuda"
+    return (
+        is_interpreted or torch.cuda.get_device_capability(device) >= _MIN_CAPABILITY_FOR_PRODUCTS
+    )
+
+
+def list_candidates(name: str, arguments: tuple[Any, ...]) -> Candidates:
+    if name in _OPERATIONS_WITH_PRODUCTS and not _supports_products(arguments[0].device):
+        return {}
+    return CANDIDATES[name](*arguments) if name in CANDIDATES else {}

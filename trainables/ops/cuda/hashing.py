@@ -101,7 +101,7 @@ def draw_signed_uniform(keys: Tensor, count: int) -> Tensor:
 @functools.cache
 def _get_salt_tensor(salt: int, device: torch.device) -> Tensor:
     """Triton would compile a kernel again for an integer argument with other low bits."""
-    return torch.full((1,), salt, device=device)
+    return torch.tensor([salt]).to(device)  # The copy blocks, so any stream may read it.
 
 
 def pass_dropout(dropout: Dropout | None) -> tuple[Tensor, Tensor, float] | None:

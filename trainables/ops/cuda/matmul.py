@@ -1,23 +1,25 @@
 """The batched matrix product of linear layers and their gradients, with fused epilogues."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from trainables.ops.cuda.products import dot, get_method
 from trainables.ops.cuda.tiles import (
     Strided,
     compute_gelu,
-    dot,
     get_block_size,
     index_tile,
     launch,
     load_tile,
+    make_dense,
     offset_pointer,
     store_tile,
 )
+from trainables.ops.cuda.update import UNALIGNED_SETTINGS, load_state, store_updated_state
 
 
 class MatmulTiles(NamedTuple):
@@ -28,13 +30,14 @@ class MatmulTiles(NamedTuple):
     depth: int
     warps: int
     stages: int
+    plane_type: str
     transposed: bool = False
     """Compute the transposed product. A TF32 `wgmma` prefers a right factor contiguous in depth."""
 
 
 @dataclass(frozen=True)
 class _Config:
-    precision: str
+    method: str
     epilogue: str
     block_rows: int
     block_columns: int
@@ -42,10 +45,11 @@ class _Config:
     transposed: bool
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=UNALIGNED_SETTINGS)
 def _matmul_kernel(
-    a, b, out, bias, row_sums, slopes_ptr, row_count, column_count, depth, split_size,
-    C: tl.constexpr,
+    a, b, out, bias, row_sums, slopes_ptr, addend_ptr,
+    state, lr_ptr, decay_ptr, step_ptr, constants, decay_mask_ptr,
+    row_count, column_count, depth, split_size, C: tl.constexpr,
 ):  # fmt: skip
     """The grid is (output tiles, splits of the depth, runs)."""
     run, row_blocks = tl.program_id(2).to(tl.int64), tl.cdiv(row_count, C.block_rows)
@@ -65,12 +69,12 @@ def _matmul_kernel(
         if C.transposed:
             a_tile = load_tile(a_ptr, index_tile(inner, depth, a[3], rows, row_count, a[2]))
             b_tile = load_tile(b_ptr, index_tile(columns, column_count, b[3], inner, depth, b[2]))
-            result = dot(b_tile, a_tile, result, C.precision)
+            result += dot(b_tile, a_tile, C.method)
             a_tile = tl.trans(a_tile)
         else:
             a_tile = load_tile(a_ptr, index_tile(rows, row_count, a[2], inner, depth, a[3]))
             b_tile = load_tile(b_ptr, index_tile(inner, depth, b[2], columns, column_count, b[3]))
-            result = dot(a_tile, b_tile, result, C.precision)
+            result += dot(a_tile, b_tile, C.method)
         if row_sums is not None:
             a_sums += a_tile.to(tl.float32)
     if C.transposed:
@@ -86,7 +90,20 @@ def _matmul_kernel(
     elif C.epilogue != "none":
         result, slopes = compute_gelu(result, C.epilogue == "gelu_tanh")
         store_tile(slopes_ptr + split * out[1], tile, slopes)
-    store_tile(offset_pointer(out, split), tile, result)
+    if addend_ptr is not None:
+        result += load_tile(addend_ptr + split * out[1], tile).to(tl.float32)
+    if state is None:
+        store_tile(offset_pointer(out, split), tile, result)
+    else:
+        values = load_state(state, run, tile[0], tile[1])
+        decay_mask = 1.0 if decay_mask_ptr is None else tl.load(decay_mask_ptr)
+        settings = lr_ptr, decay_ptr, step_ptr, constants
+        store_updated_state(state, run, tile[0], tile[1], values, result, decay_mask, settings)
+
+
+def count_output_tiles(row_count: int, column_count: int, tiles: MatmulTiles) -> int:
+    row_blocks = triton.cdiv(row_count, get_block_size(row_count, tiles.rows))
+    return int(row_blocks * triton.cdiv(column_count, get_block_size(column_count, tiles.columns)))
 
 
 def launch_matmul(
@@ -99,21 +116,24 @@ def launch_matmul(
     row_sums: Strided | None = None,
     epilogue: str = "none",
     slopes: Tensor | None = None,
+    addend: Tensor | None = None,
     split_size: int | None = None,
+    update: tuple[Any, ...] | None = None,
 ) -> None:
-    """Write a @ b + bias to `out`, and the sum of each row of `a` to `row_sums`.
+    """Write a @ b + bias + addend to `out`, and the sum of each row of `a` to `row_sums`.
 
     The epilogues `gelu` and `gelu_tanh` write the derivative to `slopes`; `multiply` reads it.
     With `split_size`, a multiple of 64, each such span of the depth has an output of its own.
+    With `update`, which is Adam's state, settings and decay mask, the product is its gradient.
     """
     (run_count, row_count, depth), column_count = a.shape, b.shape[2]
     split_size = split_size or 64 * triton.cdiv(depth, 64)
     blocks = list(map(get_block_size, (row_count, column_count, depth), tiles[:3]))
-    tile_count = triton.cdiv(row_count, blocks[0]) * triton.cdiv(column_count, blocks[1])
-    config = _Config(precision, epilogue, blocks[0], blocks[1], blocks[2], tiles.transposed)
+    grid = count_output_tiles(row_count, column_count, tiles), triton.cdiv(depth, split_size)
+    method = get_method(tiles.plane_type, precision)
+    config = _Config(method, epilogue, blocks[0], blocks[1], blocks[2], tiles.transposed)
     launch(
-        _matmul_kernel, (tile_count, triton.cdiv(depth, split_size), run_count), (a, *a.stride()),
-        (b, *b.stride()), out, bias, row_sums, slopes,
-        row_count, column_count, depth, split_size, config,
-        warps=tiles.warps, stages=tiles.stages,
+        _matmul_kernel, (*grid, run_count), (a, *a.stride()), (b, *b.stride()), out, bias, row_sums,
+        slopes, None if addend is None else make_dense(addend), *update or 6 * [None],
+        row_count, column_count, depth, split_size, config, warps=tiles.warps, stages=tiles.stages,
     )  # fmt: skip

@@ -8,18 +8,29 @@ import triton.language as tl
 from torch import Tensor
 
 from trainables.ops.blocks import Residual
+from trainables.ops.cuda.norm import load_norm
+from trainables.ops.cuda.products import dot
 from trainables.ops.cuda.residual import (
     FusedBlock,
-    add_second_layer,
     apply_first_layer,
     backpropagate_block_output,
     backpropagate_first_layer,
     backpropagate_second_layer,
-    load_branch_input,
+    compute_branch_input,
+    load_first_layer,
+    load_second_bias,
+    load_second_weight,
     store_block_input_gradient,
     store_block_output,
 )
-from trainables.ops.cuda.tiles import compute_gelu, get_block_size, index_tile, launch, make_dense
+from trainables.ops.cuda.tiles import (
+    compute_gelu,
+    get_block_size,
+    index_tile,
+    launch,
+    load_tile,
+    make_dense,
+)
 from trainables.ops.reference import Affine
 
 
@@ -29,6 +40,7 @@ class MlpBlockTiles(NamedTuple):
     tokens: int
     units: int
     warps: int
+    plane_type: str
     stages: int = 1
 
 
@@ -46,15 +58,16 @@ def _mlp_block_kernel(
     C: tl.constexpr, TANH: tl.constexpr,
 ):  # fmt: skip
     run, start, tile = _locate_tile(token_count, C)
-    y = load_branch_input(x_ptr + start, tile, norm, run, C)
-    update = tl.zeros_like(y)
+    x, norm = load_tile(x_ptr + start, tile), load_norm(norm, run, C.width, C.block_width)
+    update = tl.zeros_like(x) + load_second_bias(second, run, C)
+    y = compute_branch_input(x, norm, C)
     for first_unit in range(0, C.second_inputs, C.block_units):
-        units = first_unit + tl.arange(0, C.block_units)
-        hidden = compute_gelu(apply_first_layer(y, first, run, units, C), TANH)[0]
-        update = add_second_layer(update, hidden, second, run, units, C)
-    store_block_output(
-        x_ptr + start, sum_ptr + start, out_ptr + start, tile, update, second, norm, dropout, run, C
-    )
+        slab = first_unit + tl.arange(0, C.block_units), C.second_inputs
+        layer = load_first_layer(first, run, slab, C)
+        second_weight = load_second_weight(second, run, slab, C)
+        hidden = compute_gelu(apply_first_layer(y, layer, C), TANH)[0]
+        update += dot(hidden, second_weight, C.method)
+    store_block_output(x, update, sum_ptr + start, out_ptr + start, tile, norm, dropout, run, C)
 
 
 @triton.jit
@@ -64,24 +77,24 @@ def _mlp_block_backward_kernel(
 ):  # fmt: skip
     """The hidden layer is computed again from the input."""
     run, start, tile = _locate_tile(token_count, C)
-    split = run * tl.num_programs(0) + tl.program_id(0)
-    y = load_branch_input(x_ptr + start, tile, norm, run, C)
+    part = run * tl.num_programs(0) + tl.program_id(0)
+    x, norm = load_tile(x_ptr + start, tile), load_norm(norm, run, C.width, C.block_width)
     sum_grad, update_grad = backpropagate_block_output(
         sum_ptr + start, out_grad_ptr + start, tile, norm, dropout, norm_grads, second_grads,
-        run, split, C,
+        run, part, C,
     )  # fmt: skip
-    y_grad = tl.zeros_like(y)
+    y, y_grad = compute_branch_input(x, norm, C), tl.zeros_like(x)
     for first_unit in range(0, C.second_inputs, C.block_units):
-        units = first_unit + tl.arange(0, C.block_units)
-        hidden, slopes = compute_gelu(apply_first_layer(y, first, run, units, C), TANH)
+        slab = first_unit + tl.arange(0, C.block_units), C.second_inputs
+        layer = load_first_layer(first, run, slab, C)
+        second_weight = load_second_weight(second, run, slab, C)
+        hidden, slopes = compute_gelu(apply_first_layer(y, layer, C), TANH)
         grad = slopes * backpropagate_second_layer(
-            hidden, update_grad, second, second_grads, run, split, units, C
+            hidden, update_grad, second_weight, second_grads, part, slab, C
         )
-        y_grad = backpropagate_first_layer(
-            y_grad, y, grad, first, first_grads, run, split, units, C
-        )
+        y_grad += backpropagate_first_layer(y, grad, layer[0], first_grads, part, slab, C)
     store_block_input_gradient(
-        x_ptr + start, x_grad_ptr + start, tile, sum_grad, y_grad, norm, norm_grads, run, split, C
+        x, x_grad_ptr + start, tile, sum_grad, y_grad, norm, norm_grads, part, C
     )
 
 
@@ -110,9 +123,8 @@ class _MlpBlock(torch.autograd.Function):
             ctx.block.allocate_gradients(ctx.grid[0]),
         )
         launch(
-        _mlp_block_backward_kernel, ctx.grid, x, residual_sum, make_dense(out_grad), x_grad,
-        *grad_arguments, *ctx.arguments,
-            **ctx.options,
+            _mlp_block_backward_kernel, ctx.grid, x, residual_sum, make_dense(out_grad), x_grad,
+            *grad_arguments, *ctx.arguments, **ctx.options,
         )  # fmt: skip
         return None, None, None, x_grad, *grads.get_autograd_results()
 
@@ -121,5 +133,5 @@ def mlp_block(
     tiles: MlpBlockTiles, x: Tensor, residual: Residual, first: Affine, second: Affine, tanh: bool
 ) -> Tensor:
     block_tokens = get_block_size(x.shape[2], tiles.tokens)
-    block = FusedBlock(residual, (*first, *second), block_tokens, tiles.units)
+    block = FusedBlock(residual, (*first, *second), block_tokens, tiles.units, tiles.plane_type)
     return _MlpBlock.apply(block, tiles, tanh, x.float(), *block.parameters)

@@ -1,7 +1,8 @@
 """What the fused blocks share: the residual connection, its LayerNorm and dropout, and two layers.
 
 Tiles are (tokens, channels). `tile` holds the offsets and the mask of a block's input within a run.
-`units` are some of the outputs of the first layer, or of the inputs of the second.
+A slab is some outputs of the first layer, or inputs of the second, as (indices, exclusive limit).
+Loads are separate from their uses, because the compiler moves no load across a barrier.
 """
 
 from dataclasses import dataclass
@@ -20,13 +21,13 @@ from trainables.ops.cuda.norm import (
     pass_norm,
     store_column_sums,
 )
+from trainables.ops.cuda.products import get_method, multiply, split, transpose
 from trainables.ops.cuda.tiles import (
     GradientOutputs,
-    dot,
     get_block_size,
-    get_dot_precision,
     index_tile,
     load_tile,
+    load_vector,
     offset_pointer,
     pass_parameter,
     store_tile,
@@ -39,7 +40,7 @@ class BlockConfig:
     first_outputs: int
     second_inputs: int
     norm_first: bool
-    precision: str
+    method: str
     block_tokens: int
     block_width: int
     block_first_units: int
@@ -47,98 +48,96 @@ class BlockConfig:
 
 
 @triton.jit
-def load_branch_input(x_ptr, tile, norm, run, C: tl.constexpr):
-    x = load_tile(x_ptr, tile)
-    return normalize(x, norm, run, C.width) if C.norm_first else x
+def compute_branch_input(x, norm, C: tl.constexpr):
+    """Return the first layer's input, split."""
+    return split(normalize(x, norm, C.width) if C.norm_first else x, C.method)
 
 
 @triton.jit
-def _index_first_weight(units, C: tl.constexpr):
-    return index_tile(units, C.first_outputs, C.width, tl.arange(0, C.block_width), C.width, 1)
+def _index_first_weight(slab, C: tl.constexpr):
+    return index_tile(slab[0], slab[1], C.width, tl.arange(0, C.block_width), C.width, 1)
 
 
 @triton.jit
-def _index_second_weight(units, C: tl.constexpr):
+def _index_second_weight(slab, C: tl.constexpr):
     channels = tl.arange(0, C.block_width)
-    return index_tile(units, C.second_inputs, 1, channels, C.width, C.second_inputs)
+    return index_tile(slab[0], slab[1], 1, channels, C.width, C.second_inputs)
 
 
 @triton.jit
-def apply_first_layer(y, first, run, units, C: tl.constexpr):
-    weight = load_tile(offset_pointer(first[0], run), _index_first_weight(units, C))
-    bias = tl.load(offset_pointer(first[1], run) + units, units < C.first_outputs, 0.0)
-    return dot(y, tl.trans(weight), None, C.precision) + bias[None, :]
+def load_first_layer(first, run, slab, C: tl.constexpr):
+    weight = load_tile(offset_pointer(first[0], run), _index_first_weight(slab, C))
+    return weight, load_vector(first[1], run, slab[0], slab[1])
 
 
 @triton.jit
-def add_second_layer(update, hidden, second, run, units, C: tl.constexpr):
-    """Return `update` plus the part of the second layer's output that these units give."""
-    weight = load_tile(offset_pointer(second[0], run), _index_second_weight(units, C))
-    return dot(hidden, weight, update, C.precision)
+def load_second_weight(second, run, slab, C: tl.constexpr):
+    return load_tile(offset_pointer(second[0], run), _index_second_weight(slab, C))
 
 
 @triton.jit
-def store_block_output(
-    x_ptr, sum_ptr, out_ptr, tile, update, second, norm, dropout, run, C: tl.constexpr
-):
-    """Add the bias and the input to `update`. A post-norm stores its input to `sum_ptr`."""
-    channels = tl.arange(0, C.block_width)[None, :]
-    update += tl.load(offset_pointer(second[1], run) + channels, channels < C.width, 0.0)
+def load_second_bias(second, run, C: tl.constexpr):
+    return load_vector(second[1], run, tl.arange(0, C.block_width), C.width)
+
+
+@triton.jit
+def apply_first_layer(y, layer, C: tl.constexpr):
+    return multiply(y, transpose(split(layer[0], C.method)), C.method) + layer[1]
+
+
+@triton.jit
+def store_block_output(x, update, sum_ptr, out_ptr, tile, norm, dropout, run, C: tl.constexpr):
+    """Add the input to `update`. A post-norm stores its own input to `sum_ptr`."""
     if dropout is not None:
         update *= compute_dropout_scale(dropout, run, tile[0])
-    out = load_tile(x_ptr, tile) + update
+    out = x + update
     if not C.norm_first:
         store_tile(sum_ptr, tile, out)
-        out = normalize(out, norm, run, C.width)
+        out = normalize(out, norm, C.width)
     store_tile(out_ptr, tile, out)
 
 
 @triton.jit
 def backpropagate_block_output(
-    sum_ptr, out_grad_ptr, tile, norm, dropout, norm_grads, second_grads, run, split, C:
-    tl.constexpr
+    sum_ptr, out_grad_ptr, tile, norm, dropout, norm_grads, second_grads, run, part,
+    C: tl.constexpr,
 ):  # fmt: skip
-    """Return the gradients of the residual sum and of the second layer's output."""
+    """Return the gradient of the residual sum, and that of the second layer's output, split."""
     sum_grad = load_tile(out_grad_ptr, tile)
     if not C.norm_first:
         x = load_tile(sum_ptr, tile)
-        sum_grad = backpropagate_normalize(x, sum_grad, norm, norm_grads, run, split, C.width)
+        sum_grad = backpropagate_normalize(x, sum_grad, norm, norm_grads, part, C.width)
     update_grad = sum_grad
     if dropout is not None:
         update_grad *= compute_dropout_scale(dropout, run, tile[0])
-    store_column_sums(second_grads[1], split, tl.arange(0, C.block_width), C.width, update_grad)
-    return sum_grad, update_grad
+    store_column_sums(second_grads[1], part, tl.arange(0, C.block_width), C.width, update_grad)
+    return sum_grad, split(update_grad, C.method)
 
 
 @triton.jit
-def backpropagate_second_layer(
-    hidden, update_grad, second, grads, run, split, units, C: tl.constexpr
-):
-    """Store one split of the weight's gradient, and return the gradient of `hidden`."""
-    weight_tile = _index_second_weight(units, C)
-    weight_grad = dot(tl.trans(hidden), update_grad, None, C.precision)
-    store_tile(offset_pointer(grads[0], split), weight_tile, weight_grad)
-    weight = load_tile(offset_pointer(second[0], run), weight_tile)
-    return dot(update_grad, tl.trans(weight), None, C.precision)
+def backpropagate_second_layer(hidden, update_grad, weight, grads, part, slab, C: tl.constexpr):
+    """Store one partial sum of the weight's gradient, and return the gradient of `hidden`."""
+    weight_grad = multiply(transpose(split(hidden, C.method)), update_grad, C.method)
+    store_tile(offset_pointer(grads[0], part), _index_second_weight(slab, C), weight_grad)
+    return multiply(update_grad, transpose(split(weight, C.method)), C.method)
 
 
 @triton.jit
-def backpropagate_first_layer(y_grad, y, grad, first, grads, run, split, units, C: tl.constexpr):
-    """Store one split of the layer's gradients, and return `y_grad` plus these units' part."""
-    weight_tile = _index_first_weight(units, C)
-    weight_grad = dot(tl.trans(grad), y, None, C.precision)
-    store_tile(offset_pointer(grads[0], split), weight_tile, weight_grad)
-    store_column_sums(grads[1], split, units, C.first_outputs, grad)
-    return dot(grad, load_tile(offset_pointer(first[0], run), weight_tile), y_grad, C.precision)
+def backpropagate_first_layer(y, grad, weight, grads, part, slab, C: tl.constexpr):
+    """Store one partial sum of the layer's gradients, and return this slab's term of y's."""
+    store_column_sums(grads[1], part, slab[0], slab[1], grad)
+    factor = split(grad, C.method)
+    weight_grad = multiply(transpose(factor), y, C.method)
+    store_tile(offset_pointer(grads[0], part), _index_first_weight(slab, C), weight_grad)
+    return multiply(factor, split(weight, C.method), C.method)
 
 
 @triton.jit
 def store_block_input_gradient(
-    x_ptr, x_grad_ptr, tile, sum_grad, y_grad, norm, norm_grads, run, split, C: tl.constexpr
-):  # fmt: skip
+    x, x_grad_ptr, tile, sum_grad, y_grad, norm, norm_grads, part, C: tl.constexpr
+):
     if C.norm_first:
-        x = load_tile(x_ptr, tile)
-        y_grad = backpropagate_normalize(x, y_grad, norm, norm_grads, run, split, C.width)
+        y_grad = backpropagate_normalize(x, y_grad, norm, norm_grads, part, C.width)
     store_tile(x_grad_ptr, tile, sum_grad + y_grad)
 
 
@@ -146,13 +145,18 @@ class FusedBlock:
     """The launch arguments that a fused block's forward and backward kernels share."""
 
     def __init__(
-        self, residual: Residual, layers: tuple[Tensor, ...], block_tokens: int, max_units: int
+        self,
+        residual: Residual,
+        layers: tuple[Tensor, ...],
+        block_tokens: int,
+        max_units: int,
+        plane_type: str,
     ) -> None:
         """`layers` has the weight and the bias of the first layer, then of the second."""
         (_, first_outputs, width), second_inputs = layers[0].shape, layers[2].shape[2]
         self.parameters = (*residual.norm, *layers)
         self.config = BlockConfig(
-            width, first_outputs, second_inputs, residual.norm_first, get_dot_precision(),
+            width, first_outputs, second_inputs, residual.norm_first, get_method(plane_type),
             block_tokens, get_block_size(width),
             get_block_size(first_outputs, max_units), get_block_size(second_inputs, max_units),
         )  # fmt: skip

@@ -36,7 +36,8 @@ def _rotate_kernel(
 
 @functools.cache  # Unbounded, because a CUDA graph holds the addresses.
 def _build_tables(width: int, length: int, device: torch.device) -> list[Tensor]:
-    return [table.float() for table in compute_rotations(width, length, device)]
+    """The copies block, so any stream may read them."""
+    return [table.float().to(device) for table in compute_rotations(width, length, "cpu")]
 
 
 class _Rotate(torch.autograd.Function):

@@ -18,9 +18,8 @@ import triton
 import triton.language as tl
 
 from trainables.ops.cuda.hashing import compute_dropout_scale
-from trainables.ops.cuda.tiles import dot, get_block_size, load_tile, store_tile
-
-_LOG2_E = tl.constexpr(1.4426950408889634)
+from trainables.ops.cuda.products import dot, get_method
+from trainables.ops.cuda.tiles import LOG2_E, get_block_size, load_tile, store_tile
 
 
 class AttentionTiles(NamedTuple):
@@ -29,7 +28,9 @@ class AttentionTiles(NamedTuple):
     rows: int
     columns: int
     warps: int
+    plane_type: str
     use_fma: bool = False
+    stages: int = 1
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,10 @@ class AttentionConfig:
     head_dim: int
     scale: float
     causal: bool
-    precision: str
+    method: str
     use_fma: bool
+    has_whole_blocks: bool
+    """Whether the blocks of columns end with the sequence, so that they need no mask."""
     block_rows: int
     block_columns: int
     block_dim: int
@@ -48,13 +51,7 @@ class AttentionConfig:
 
     @classmethod
     def from_tiles(
-        cls,
-        tiles: AttentionTiles,
-        width: int,
-        heads: int,
-        length: int,
-        causal: bool,
-        precision: str,
+        cls, tiles: AttentionTiles, width: int, heads: int, length: int, causal: bool
     ) -> "AttentionConfig":
         head_dim = width // heads
         if tiles.use_fma:
@@ -62,7 +59,8 @@ class AttentionConfig:
         else:
             rows, columns = (get_block_size(length, maximum) for maximum in tiles[:2])
             blocks = rows, columns, get_block_size(head_dim), 1, 1
-        return cls(heads, head_dim, head_dim**-0.5, causal, precision, tiles.use_fma, *blocks)
+        options = get_method(tiles.plane_type), tiles.use_fma, length % blocks[1] == 0
+        return cls(heads, head_dim, head_dim**-0.5, causal, *options, *blocks)
 
     def count_tiles(self, position_count: int) -> int:
         """Return the number of row tiles in one sequence."""
@@ -134,7 +132,11 @@ def _load_channel(ptr, channel, columns, sequence, C: tl.constexpr):
     if C.use_fma:
         channel = channel[:, None]
     offsets = channel * sequence[0] + columns[None, :]
-    return tl.load(ptr + offsets, columns[None, :] < sequence[1], 0.0).to(tl.float32)
+    if C.has_whole_blocks:
+        values = tl.load(ptr + offsets)
+    else:
+        values = tl.load(ptr + offsets, columns[None, :] < sequence[1], 0.0)
+    return values.to(tl.float32)
 
 
 @triton.jit
@@ -145,7 +147,7 @@ def _contract_dims(row_parts, column_parts, C: tl.constexpr):
         for dim in tl.static_range(1, C.head_dim):
             result += row_parts[dim] * column_parts[dim]
     else:
-        result = dot(row_parts[0], tl.trans(column_parts[0]), None, C.precision)
+        result = dot(row_parts[0], tl.trans(column_parts[0]), C.method)
     return result
 
 
@@ -158,18 +160,19 @@ def _add_weighted_columns(accumulators, rescale, weights, column_parts, C: tl.co
         if C.use_fma:
             parts += (accumulator + tl.sum(weights * column_parts[part], 1, keep_dims=True),)
         else:
-            parts += (dot(weights, column_parts[part], accumulator, C.precision),)
+            parts += (accumulator + dot(weights, column_parts[part], C.method),)
     return parts
 
 
 @triton.jit
 def _compute_logits(row_values, column_values, queries, keys, sequence, C: tl.constexpr):
     """Return the masked logits in base 2. `queries` and `keys` are positions that broadcast."""
-    is_visible = keys < sequence[2]
+    logits = _contract_dims(row_values, column_values, C) * (C.scale * LOG2_E)
     if C.causal:
-        is_visible = is_visible & (keys <= queries)
-    logits = _contract_dims(row_values, column_values, C) * (C.scale * _LOG2_E)
-    return tl.where(is_visible, logits, float("-inf"))
+        logits = tl.where(keys <= queries, logits, float("-inf"))
+    if not C.has_whole_blocks:
+        logits = tl.where(keys < sequence[2], logits, float("-inf"))
+    return logits
 
 
 @triton.jit

@@ -4,7 +4,9 @@ A parameter reaches a kernel as (pointer, run stride), and its gradient as (poin
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import is_dataclass, replace
 from typing import Any
 
@@ -14,35 +16,35 @@ import triton.language as tl
 from torch import Tensor
 
 from trainables.ops.parameters import ALIGNMENT, get_gradient_buffer
-from trainables.ops.precision import get_precision
 
-_IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+MAX_SPLITS = 256
+"""The most partial sums of a gradient that the optimizer adds, which it does in sequence."""
+_is_compile_only = ContextVar("is_compile_only", default=False)
 
 type Strided = tuple[Tensor, int]
 
 
 @triton.jit
-def dot(a, b, accumulator, PRECISION: tl.constexpr):
-    """Return a @ b + accumulator. PRECISION is `bf16` or an `input_precision` of `tl.dot`."""
-    if PRECISION == "bf16":
-        a, b = a.to(tl.bfloat16), b.to(tl.bfloat16)
-        if _IS_INTERPRETED:  # The interpreter would multiply the bit patterns as integers.
-            a, b = a.to(tl.float32), b.to(tl.float32)
-        result = tl.dot(a, b, accumulator)
-    else:
-        result = tl.dot(a, b, accumulator, input_precision=PRECISION)
-    return result
+def _invert(x):
+    """Return 1 / x for x >= 1 in two instructions. A division takes nine."""
+    return tl.rsqrt(x * x)
 
 
 @triton.jit
 def compute_gelu(x, TANH: tl.constexpr):
     """Return GELU and its derivative."""
     if TANH:
-        cdf = tl.sigmoid(1.5957691216 * x * (1 + 0.044715 * x * x))
+        cdf = _invert(1 + tl.exp2(x * (-1.5957691216 * LOG2_E) * (1 + 0.044715 * x * x)))
         density = cdf * (1 - cdf) * 1.5957691216 * (1 + 0.134145 * x * x)
     else:
-        cdf = 0.5 + 0.5 * tl.erf(0.7071067812 * x)
-        density = 0.3989422804 * tl.exp(-0.5 * x * x)
+        # Abramowitz and Stegun's formula 26.2.17, whose error is below 7.5e-8.
+        density = 0.3989422804 * tl.exp2(x * x * (-0.5 * LOG2_E))
+        t = _invert(1 + 0.2316419 * tl.abs(x))
+        series = 1.781477937 + t * (-1.821255978 + t * 1.330274429)
+        tail = density * t * (0.319381530 + t * (-0.356563782 + t * series))
+        cdf = tl.where(x < 0, tail, 1 - tail)
     return x * cdf, cdf + x * density
 
 
@@ -69,15 +71,15 @@ def offset_pointer(strided, index):
     return strided[0] + index * strided[1]
 
 
+@triton.jit
+def load_vector(parameter, run, indices, limit):
+    """Return some elements of a run's vector, as a row."""
+    return tl.load(offset_pointer(parameter, run) + indices, indices < limit, 0.0)[None, :]
+
+
 def get_block_size(size: int, maximum: int = 2**20) -> int:
     """Return the power of 2 that covers `size`, from 16, which `tl.dot` needs, to `maximum`."""
     return max(16, min(maximum, 1 << (size - 1).bit_length()))
-
-
-def get_dot_precision() -> str:
-    """Three TF32 products on the high and low halves of the factors keep fp32's accuracy."""
-    precision = get_precision()
-    return "tf32x3" if precision == "fp32" else precision
 
 
 @functools.cache
@@ -86,13 +88,26 @@ def _wrap_fields(config: Any) -> Any:
     return replace(config, **{name: tl.constexpr(value) for name, value in vars(config).items()})
 
 
+@contextmanager
+def compile_only() -> Iterator[None]:
+    """Make `launch` compile its kernel without running it."""
+    token = _is_compile_only.set(True)
+    try:
+        yield
+    finally:
+        _is_compile_only.reset(token)
+
+
 def launch(
     kernel: Any, grid: tuple[int, ...], *arguments: Any, warps: int = 4, stages: int = 1
 ) -> None:
     """Launch a kernel. A frozen dataclass among the arguments holds compile-time constants."""
-    if not _IS_INTERPRETED:
+    if not triton.knobs.runtime.interpret:
         arguments = tuple(_wrap_fields(a) if is_dataclass(type(a)) else a for a in arguments)
-    kernel[grid](*arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=True)
+    kernel.run(
+        *arguments, grid=grid, warmup=_is_compile_only.get(), num_warps=warps, num_stages=stages,
+        enable_fp_fusion=True,
+    )  # fmt: skip
 
 
 def make_dense(x: Tensor) -> Tensor:
@@ -112,16 +127,22 @@ class GradientOutputs:
     """Where a backward kernel writes the partial gradients of `parameters`."""
 
     def __init__(self, parameters: Sequence[Tensor], split_count: int) -> None:
-        self.parameters, self.buffers = parameters, []
+        self.buffers, self.has_own_buffers, self._temporaries = [], [], []
         self.arguments: list[Strided] = []
         for parameter in parameters:
-            self.buffers.append(get_gradient_buffer(parameter))
-            partial_sums = self.buffers[-1].acquire(split_count)
-            self.arguments.append((partial_sums, partial_sums.stride(1)))
+            buffer = get_gradient_buffer(parameter)
+            self.buffers.append(buffer)
+            self.has_own_buffers.append(buffer is getattr(parameter, "gradient_buffer", None))
+            sums = buffer.acquire(split_count if split_count <= MAX_SPLITS else 1)
+            if split_count > MAX_SPLITS:
+                total, size = sums[:, 0], parameter[0].numel()
+                sums = sums.new_empty(len(sums), split_count, sums.shape[2])
+                self._temporaries.append((sums[..., :size], total[:, :size]))
+            self.arguments.append((sums, sums.stride(1)))
 
     def get_autograd_results(self) -> list[Tensor | None]:
-        """Return None for each gradient that is already in its parameter's own buffer."""
-        return [
-            None if buffer is getattr(parameter, "gradient_buffer", None) else buffer.compute_sum()
-            for parameter, buffer in zip(self.parameters, self.buffers, strict=True)
-        ]
+        """Return None for each gradient that is in its parameter's own buffer."""
+        for sums, total in self._temporaries:
+            torch.sum(sums, 1, out=total)
+        pairs = zip(self.buffers, self.has_own_buffers, strict=True)
+        return [None if is_own else buffer.compute_sum() for buffer, is_own in pairs]

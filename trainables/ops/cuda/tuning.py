@@ -2,24 +2,28 @@
 
 import contextvars
 import functools
-import hashlib
-import itertools
 import json
 import logging
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-import torch
 import triton
 from filelock import FileLock
 from torch import Tensor
 
-from trainables.ops.backend import REFERENCE, TRITON, Backend, Operation
-from trainables.ops.cuda.candidates import CANDIDATES, Candidates
+from trainables.ops.backend import REFERENCE, Backend, Operation
+from trainables.ops.cuda.candidates import CHAINED, Candidates, list_candidates
+from trainables.ops.cuda.rejections import (
+    get_cache_directory,
+    get_cache_path,
+    record_fault,
+    try_kernel,
+)
+from trainables.ops.cuda.tiles import compile_only
 from trainables.ops.cuda.verification import Probe
+from trainables.ops.errors import raise_if_fatal
 from trainables.ops.graphs import measure_gpu_seconds
 from trainables.ops.operations import Dropout
 from trainables.ops.parameters import ALIGNMENT
@@ -27,29 +31,17 @@ from trainables.ops.precision import get_precision
 
 FALLBACK = "fallback"
 _IS_TIMED = not triton.knobs.runtime.interpret
-_MAX_WIDTH_ALWAYS_FUSED = 32
-"""Up to this width a fused block competes with the reference alone, which saves compilations."""
-
-_kernels: dict[str, Operation | None] = {}
-rejections: dict[tuple[str, str], type[Exception]] = {}
-"""By operation and label, why a kernel has failed in this process."""
 
 log = logging.getLogger(__name__)
 
 
-def try_kernel(name: str, label: str, verify: Callable[[], object]) -> bool:
-    """Return whether the kernel compiles, fits and agrees. Log the first failure of each."""
-    try:
-        verify()
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        if (name, label) not in rejections:
-            rejections[name, label] = type(error)
-            cause = f"{type(error).__name__}: {error}".strip().splitlines()[-1]
-            log.warning("The Triton kernel for %s (%s) is not used. %s", name, label, cause)
-        return False
-    return True
+class _Choice(NamedTuple):
+    kernel: Operation | None
+    faults: list[str]
+    """Of the candidates that were rejected, and of their parts."""
+
+
+_choices: dict[str, _Choice] = {}
 
 
 def _describe(value: Any) -> Any:
@@ -61,76 +53,85 @@ def _describe(value: Any) -> Any:
     return list(map(_describe, value)) if isinstance(value, tuple) else value
 
 
-@functools.cache
-def _get_cache_directory(device: torch.device) -> Path:
-    """One for each GPU model, version of the libraries and version of the operations' source."""
-    model = torch.cuda.get_device_name(device) if device.type == "cuda" else "interpreter"
-    digest = hashlib.sha256(f"{model} {torch.__version__} {triton.__version__}".encode())
-    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(source.read_bytes())
-    return Path(triton.knobs.cache.dir, "iclsweep", digest.hexdigest()[:20])
+def _compile_candidates(probe: Probe, candidates: Candidates) -> None:
+    """Compile in threads, and launch nothing. A chain's parts are compiled when they are tuned."""
+    context = contextvars.copy_context()
+
+    def compile_kernels(kernel: Operation) -> None:
+        try:
+            with compile_only():
+                probe.evaluate(kernel)
+                probe.make_step(kernel)()
+        except Exception as error:
+            raise_if_fatal(error)
+            log.debug("A kernel does not compile, which its verification reports.", exc_info=True)
+
+    kernels = [kernel for label, kernel in candidates.items() if label != CHAINED]
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda kernel: context.copy().run(compile_kernels, kernel), kernels))
 
 
-def _verify_candidates(probe: Probe, candidates: Candidates) -> Candidates:
-    """Threads compile the candidates at the same time. The interpreter is not thread-safe."""
-    name, context = probe.fallback.__name__, contextvars.copy_context()
-
-    def is_valid(label: str) -> bool:
-        verify = functools.partial(probe.verify, candidates[label])
-        return context.copy().run(try_kernel, name, label, verify)
-
-    with ThreadPoolExecutor(len(candidates) if probe.out_grad.is_cuda else 1) as threads:
-        labels = itertools.compress(candidates, threads.map(is_valid, candidates))
-        return {label: candidates[label] for label in labels}
-
-
-def _measure_candidates(probe: Probe, candidates: Candidates, is_forced: bool) -> dict[str, float]:
-    """Return seconds for each label, and for the fallback unless Triton is forced."""
-    x, name = probe.arguments[0], probe.fallback.__name__
-    is_unfused = name.endswith("_block") and x.shape[1] > _MAX_WIDTH_ALWAYS_FUSED
-    if is_unfused or not is_forced:
+def _measure_candidates(probe: Probe, candidates: Candidates, backend: Backend) -> dict[str, float]:
+    """Return seconds for each label. The reference competes, except with a chain of tuned parts."""
+    if not (backend.is_forced or CHAINED in candidates):
         candidates = candidates | {FALLBACK: probe.fallback}
-    steps = {label: probe.make_step(kernel) for label, kernel in candidates.items()}
-    with Backend(TRITON if is_unfused else REFERENCE, x.device.type, True, is_forced).activate():
-        for step in steps.values():
-            step()  # An unfused block tunes its parts here.
-        with FileLock(_get_cache_directory(x.device) / "timing.lock"):
-            return {label: measure_gpu_seconds(step) for label, step in steps.items()}
+    if len(candidates) == 1:
+        return {}
+    seconds, name = {}, probe.fallback.__name__
+    with FileLock(get_cache_directory(probe.device) / "timing.lock"):
+        for label, kernel in candidates.items():
+            active = replace(backend, name=REFERENCE) if label == FALLBACK else backend
+            with active.activate(), record_fault(name, label, probe.device):
+                seconds[label] = measure_gpu_seconds(probe.make_step(kernel))
+    return seconds
 
 
-def _choose_label(
+def _choose_candidate(
     fallback: Operation,
     arguments: tuple[Any, ...],
     candidates: Candidates,
     key: str,
-    is_forced: bool,
-) -> str:
+    backend: Backend,
+) -> _Choice:
     """The lock makes processes that share a cache agree on one choice."""
-    name = f"{fallback.__name__}-{hashlib.sha256(key.encode()).hexdigest()[:20]}.json"
-    path = _get_cache_directory(arguments[0].device) / name
+    name, device = fallback.__name__, arguments[0].device
+    path = get_cache_path(device, name, key, ".json")
     with FileLock(path.with_suffix(".lock")):
         with suppress(FileNotFoundError, ValueError):
-            return str(json.loads(path.read_text())["choice"])
-        probe = Probe(fallback, arguments)
-        valid = _verify_candidates(probe, candidates)
+            record = json.loads(path.read_text())
+            return _Choice(candidates.get(record["choice"]), record["faults"])
+        probe, valid = Probe(fallback, arguments), {}
+        backend = replace(backend, used_names=set(), faults=set())
+        with backend.activate():
+            if device.type == "cuda":
+                _compile_candidates(probe, candidates)
+            for label, kernel in candidates.items():  # In turn, so that a fault has one cause.
+                verify = functools.partial(probe.verify, kernel)
+                if try_kernel(name, label, device, verify, backend.faults):
+                    valid[label] = kernel
+        faults = sorted(backend.faults)
         if not valid:  # Not cached, since the cause may be a missing compiler.
-            return FALLBACK
-        seconds = _measure_candidates(probe, valid, is_forced) if _IS_TIMED else {}
-        choice = min(seconds, key=seconds.__getitem__, default=next(iter(valid)))
-        path.write_text(json.dumps({"key": key, "choice": choice, "seconds": seconds}, indent=1))
-        return choice
+            return _Choice(None, faults)
+        seconds = _measure_candidates(probe, valid, backend) if _IS_TIMED else {}
+        label = min(seconds, key=seconds.__getitem__, default=next(iter(valid)))
+        record = {"key": key, "choice": label, "seconds": seconds, "faults": faults}
+        path.write_text(json.dumps(record, indent=1))
+        return _Choice(candidates.get(label), faults)
 
 
 def select_kernel(
-    fallback: Operation, arguments: tuple[Any, ...], is_forced: bool
+    fallback: Operation, arguments: tuple[Any, ...], backend: Backend
 ) -> Operation | None:
     """Return the kernel for these arguments, or None if the fallback is better."""
     x, name = arguments[0], fallback.__name__
-    # Packs whose sizes are between the same two powers of 4 share a choice.
-    settings = name, x.device.type, get_precision(), is_forced, (len(x).bit_length() + 1) // 2
+    size_class = (len(x).bit_length() + 1) // 2  # Packs between two powers of 4 share a choice.
+    settings = name, x.device.type, get_precision(), backend.is_forced, size_class
     key = repr((*settings, *x.shape[1:], x.dtype, _describe(arguments[1:])))
-    if key not in _kernels:
-        candidates = CANDIDATES[name](*arguments) if name in CANDIDATES else {}
-        label = _choose_label(fallback, arguments, candidates, key, is_forced) if candidates else ""
-        _kernels[key] = candidates.get(label)
-    return _kernels[key]
+    if key not in _choices:
+        _choices[key] = (
+            _choose_candidate(fallback, arguments, candidates, key, backend)
+            if (candidates := list_candidates(name, arguments))
+            else _Choice(None, [])
+        )
+    backend.faults.update(_choices[key].faults)
+    return _choices[key].kernel
