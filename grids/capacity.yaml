@@ -1,6 +1,6 @@
 #!/usr/bin/env -S iclsweep run
 # Ottlik et al. (2024), Figures 1 and 5: the transition against width, depth, heads and epochs.
-# The cheapest cells run first. Cells with m = 256 need a GPU.
+# On CPUs the cheapest cells run first. Cells with m = 256 need a GPU.
 name: capacity
 cells:
   task: normal_means

@@ -4,7 +4,7 @@ import functools
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import torch
 
@@ -32,14 +32,17 @@ class _PackQueue:
 
     @property
     def is_full(self) -> bool:
-        return len(self.events) == _MAX_QUEUED_CHUNKS and not self.events[0].query()
+        with suppress(RuntimeError):  # After a device fault, the runner meets it and records it.
+            return len(self.events) == _MAX_QUEUED_CHUNKS and not self.events[0].query()
+        return False
 
     def queue_work(self) -> bool:
         """Run the pack to its next yield, and return whether it has more work."""
         with torch.cuda.stream(self.stream) if self.stream else nullcontext():
             has_work = next(self.iterator, False) is None
         if self.stream and has_work:
-            self.events.append(self.stream.record_event())
+            with suppress(RuntimeError):
+                self.events.append(self.stream.record_event())
         return has_work
 
 

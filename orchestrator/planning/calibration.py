@@ -16,7 +16,7 @@ from trainables.cell import PackKey
 from trainables.ops.backend import get_override
 from trainables.settings import compute_digest
 
-_COST_MODEL_VERSION = 3
+_COST_MODEL_VERSION = 4
 """Most measurements are relative to the cost model, so a change to it must increment this."""
 _MIN_TRIAL_SECONDS = 2.0
 _MAX_ENTRIES = 2000

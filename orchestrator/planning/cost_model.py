@@ -30,9 +30,10 @@ _TRIAL_SECONDS = 0.25
 _MAX_CPU_PACK_RUNS = 64
 _MAX_GPU_PACK_RUNS = 512
 _MAX_GPU_STATE_BYTES = 4 * 2**30  # A checkpoint holds the whole state in pinned host memory.
-_IDLE_FRACTION_OF_LATENCY = 0.6
-_MATMUL_COST = {"fp32": 3.0, "tf32": 1.0, "bf16": 0.5}
-"""The time of a matrix multiplication at each precision, relative to TF32."""
+_IDLE_FRACTION_OF_LATENCY = 0.42
+"""Of a step's fixed time, the part in which other streams use the GPU."""
+_MATMUL_COST = {"fp32": 4.7, "tf32": 0.8, "bf16": 0.35}
+"""The time of a model's products at each precision, relative to a large TF32 product's rate."""
 
 
 def _count_state_bytes(shape: PackKey, state_key_count: int = 2) -> int:
@@ -109,14 +110,18 @@ def estimate_cpu_step_seconds(shape: PackKey, run_count: int) -> float:
 
 
 def _estimate_gpu_step(shape: PackKey, gpu: GpuProfile) -> _StepCost:
-    """Model a step as kernel launches, matmuls, and memory traffic for activations and state."""
+    """Model a step as kernel latency, products, and memory traffic for activations and state.
+
+    The constants are a least-squares fit to the step times of `docs/results/speed.md`.
+    """
     task, model, _, precision = shape
-    launch_count = 30 + (100 if isinstance(model, ModuleModel) else 25) * model.l
-    matmul_seconds = 2 * _MATMUL_COST[precision] * model.flops(task.layout) / gpu.tf32_flops
+    layer_launch_count = (120 if isinstance(model, ModuleModel) else 24) + 0.53 * model.m
+    matmul_seconds = _MATMUL_COST[precision] * model.flops(task.layout) / gpu.tf32_flops
+    activation_bytes = (15 if precision == "bf16" else 30) * model.activations(task.layout)
     return _StepCost(
-        per_pack=launch_count * gpu.launch_seconds,
-        per_run=3 * _count_state_bytes(shape) / gpu.bytes_per_second,
-        per_prompt=matmul_seconds + 8 * model.activations(task.layout) / gpu.bytes_per_second,
+        per_pack=(24 + layer_launch_count * model.l) * gpu.launch_seconds,
+        per_run=2.4 * _count_state_bytes(shape) / gpu.bytes_per_second,
+        per_prompt=matmul_seconds + activation_bytes / gpu.bytes_per_second,
     )
 
 

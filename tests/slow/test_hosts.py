@@ -1,6 +1,8 @@
 """Hosts on which Ray starts badly, and clusters whose nodes leave or have unsuitable GPUs."""
 
+import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -136,3 +138,23 @@ def test_run_moves_to_larger_fraction_and_gpu_in_new_processes_and_avoids_unusab
     pids, fractions, sizes = zip(*map(str.split, attempts), strict=True)
     assert len(set(pids)) == len(pids)
     assert (fractions[:3], sizes[-1]) == (("0.25", "0.5", "1.0"), "80")
+
+
+def test_packs_share_one_named_trial_and_resume_after_its_crash(head):
+    gate = TrialGate(head)
+    with (head.directory / "logical_gpu_task.py").open("a") as plug_in:
+        plug_in.write("from orchestrator.planning import sharing\nsharing._MIN_SECONDS = 0\n")
+    blocking = head.directory / "blocking_task.py"  # The warm-ups pass the gate.
+    blocking.write_text(blocking.read_text().replace("step > 10", "step > 400"))
+    head.write_grid("depths.yaml", LOGICAL_GPU_GRID.replace("l: 1", "l: [1, 2, 3]"))
+    with head.run_worker(cpus=4, gpus=["0"]):
+        sweep = head.start("iclsweep", "run", "depths.yaml", "--set=epochs=[5, 6000]")
+        (trial,) = gate.wait_for_trials(1, sweep)
+        assert trial["title"].startswith("ray::logical_gpu_task:LogicalGpuTask m4 l3 h1 k2-4 and 2")
+        assert 0 < trial["gpu_fraction"] < 1
+        os.kill(trial["pid"], signal.SIGKILL)
+        gate.release()
+        log = head.finish(sweep).stderr
+    assert log.count("was interrupted and will resume") == 3
+    assert "other short trials" not in log
+    assert len(read_metrics(head.directory / "results/depths")) == 3 * 2 * 2 * 6

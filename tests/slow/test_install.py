@@ -36,6 +36,8 @@ def test_wheel_install_runs_quickstart(shell, tmp_path):
     with create_environment(shell) as bin_directory:
         install_package(bin_directory, next(tmp_path.glob("iclsweep-*.whl")))
         transitions = run_quickstart(shell, bin_directory)
+        markers = bin_directory.parent.glob("lib/*/site-packages/*/py.typed")
+        assert {"orchestrator", "trainables"} <= {marker.parent.name for marker in markers}
     assert list(transitions.status) == ["ok"] * 4
     narrow, wide = transitions.query("epochs == 2700").itertuples()
     assert narrow.high < wide.low

@@ -70,8 +70,14 @@ def test_plan_names_invalid_argument(cells, options, message):
         orchestrator.plan({"cells": CELLS | cells}, **options)
 
 
-def test_version_option_prints_installed_version():
-    assert CliRunner().invoke(app, ["--version"]).stdout == f"iclsweep {version('iclsweep')}\n"
+def test_version_is_the_same_everywhere(sweep, tmp_path):
+    expected = orchestrator.__version__
+    sweep()
+    manifest = json.loads((tmp_path / "store/sweeps/000001.json").read_text())
+    assert CliRunner().invoke(app, ["--version"]).stdout == f"iclsweep {expected}\n"
+    assert version("iclsweep") == manifest["versions"]["iclsweep"] == expected
+    assert f"\nversion: {expected}\n" in (ROOT / "CITATION.cff").read_text()
+    assert (ROOT / "CHANGELOG.md").read_text().split("## ")[1].startswith(expected)
 
 
 @pytest.mark.ray

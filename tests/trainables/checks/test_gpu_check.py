@@ -22,14 +22,14 @@ def run_make(shell, tmp_path, options):
 
 
 def test_gpu_check_runs_without_ray_and_writes_the_table(shell, tmp_path):
-    options = "--only '(4, 4, 4)' --runs 2 --workers 1 --sides iclsweep eager jax_peer"
+    options = "--only '(4, 4, 4)' --runs 2 --workers 1 --sides iclsweep"
     out, (row,) = run_make(shell, tmp_path, options)
     assert "weights that differ after a resume" in out
-    assert [index for index, value in enumerate(row) if not value] == [6]
+    assert [index for index, value in enumerate(row) if value] == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.slow
-def test_gpu_check_times_the_compiled_peer(shell, tmp_path):
+def test_gpu_check_times_the_peers(shell, tmp_path):
     _, (row,) = run_make(shell, tmp_path, "--only 'n = 50' --runs 2 --workers 1")
     assert all(row)
 

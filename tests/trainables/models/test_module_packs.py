@@ -1,11 +1,14 @@
 """Packs of `ModuleModel` runs against ordinary torch modules that train one at a time."""
 
+import re
 from functools import partial
 from typing import Literal
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainables.cell import Cell
 from trainables.keys import Keys
@@ -160,3 +163,30 @@ def test_module_trains_on_a_gpu_as_on_the_cpu(layer, run_count):
 def test_activations_count_layers_that_m_does_not_describe():
     (cell,) = build_runs([0], layer="wide")
     assert cell.model.activations(cell.task.layout) == 10 * (2 + 8 + 4096 + 8)
+
+
+class HostAccessRecorder(TorchDispatchMode):
+    """Records the operations that would wait for a GPU: reads of values, and copies to it."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if re.search("_local_scalar_dense|nonzero|lift_fresh", str(operation)):
+            self.names.add(str(operation))
+        return operation(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("settings", [{"model": "llama"}, {"layer": "gru"}], ids=str)
+def test_batched_step_needs_no_host_access_while_a_stream_is_capturing(settings, monkeypatch):
+    pack, recorder = Pack(build_runs(range(2), **settings)), HostAccessRecorder()
+    tokens = Keys.from_seeds(range(2)).normal(4, 10, 2)
+    expected = pack.model.forward(pack.parameters, tokens, pack.layout, None)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    monkeypatch.setattr("trainables.models.module.apply_in_loop", None)
+    with sdpa_kernel(SDPBackend.MATH), recorder:
+        actual = pack.model.forward(pack.parameters, tokens, pack.layout, None)
+        actual.sum().backward()
+    assert recorder.names == set()
+    torch.testing.assert_close(actual, expected)

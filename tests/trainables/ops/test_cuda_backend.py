@@ -195,7 +195,12 @@ def test_tuner_uses_the_reference_where_it_is_faster(set_candidates, set_times):
     ]
 
 
-def test_tuner_tunes_the_parts_of_a_chained_block(set_times, empty_cache, tmp_path):
+def test_tuner_tunes_the_parts_of_a_chained_block(set_times, empty_cache, tmp_path, monkeypatch):
+    def list_last_two(*arguments):
+        return dict(list(candidates.list_candidates(*arguments).items())[-2:])
+
+    monkeypatch.setattr(tuning, "list_candidates", list_last_two)
+    monkeypatch.setattr(verification, "is_deferrable", lambda _: False)
     set_times(*range(100, 0, -1))  # The chain is timed last, so it wins.
     settings = TINY | {"task": "normal_means", "m": 36, "h": 2, "n": 5}
     packs = [Pack([Cell.from_config(settings)], TRITON_DEVICE, None, n) for n in BACKENDS]

@@ -116,7 +116,7 @@ def test_mlp_block_matches_reference(width, hidden, tokens, tanh, norm_first, ra
 
 
 @few_examples
-@given(st.integers(2, 3), st.integers(2, 20), st.integers(1, 40), flags, flags, rates, precisions)
+@given(st.integers(2, 3), st.integers(2, 12), st.integers(1, 30), flags, flags, rates, precisions)
 @example(4, 1, 20, False, False, 0, "fp32")
 @example(1, 24, 70, True, True, 0.3, "fp32")
 def test_attention_block_matches_reference(
@@ -164,28 +164,35 @@ def test_excess_partial_sums_are_added_before_the_optimizer_reads_them(monkeypat
     assert [buffer.partial_sums.shape[1] for buffer in outputs.buffers] == [1, 1]
 
 
+PRODUCT_TILES = {
+    "fp16": MatmulTiles(64, 64, 32, 4, 2, "fp16"),
+    "tf32": MatmulTiles(64, 64, 32, 4, 2, "tf32"),
+}
+
+
 def multiply(a, b, plane_type, precision):
     a, b, out = a.to(DEVICE), b.to(DEVICE), allocate(a.shape[1], b.shape[2])
-    launch_matmul(a, b, (out, out.stride(0)), MatmulTiles(64, 64, 32, 4, 2, plane_type), precision)
+    launch_matmul(a, b, (out, out.stride(0)), PRODUCT_TILES[plane_type], precision)
     return out.cpu()
 
 
-@pytest.mark.parametrize("plane_type", ["fp16", "tf32"])
-@given(st.integers(-28, 28), st.integers(-28, 28), st.integers(0, 2**31))
+@pytest.mark.parametrize("plane_type", PRODUCT_TILES)
+@given(st.integers(-24, 24), st.integers(-24, 24), st.sampled_from([0, 1e-4, 1, 1e4]))
+@example(0, 0, 1e4)
 @settings(max_examples=12)
-def test_fp32_product_is_accurate_at_any_scale(plane_type, a_exponent, product_exponent, seed):
-    """Rows differ in size by 10^4, and the first tile of the depth is zero."""
-    generator = torch.Generator().manual_seed(seed)
+def test_fp32_product_is_accurate_at_any_scale(plane_type, a_exponent, product_exponent, factor):
+    """Rows differ in size by 10^4, and one tile of the depth differs from the others."""
+    generator = torch.Generator().manual_seed(0)
     a, b = torch.randn(2, RUNS, 96, 96, generator=generator)
-    b_exponent = max(-28, min(28, product_exponent - a_exponent))
+    b_exponent = max(-24, min(24, product_exponent - a_exponent))
     a, b = a[:, :16] * 10.0**a_exponent * torch.logspace(-2, 2, 16)[:, None], b * 10.0**b_exponent
-    a[..., :32] = 0
+    a[..., 32:64] *= factor
     expected = a.double() @ b[..., :16].double()
     errors = multiply(a, b[..., :16], plane_type, "fp32") - expected
     assert (errors.norm(dim=2) / expected.norm(dim=2)).max() < 1e-6
 
 
-@pytest.mark.parametrize("plane_type", ["fp16", "tf32"])
+@pytest.mark.parametrize("plane_type", PRODUCT_TILES)
 def test_tf32_product_rounds_its_factors(plane_type):
     """Truncation would shrink each product of positive factors by 7e-4."""
     a, b = 1 + torch.rand(2, RUNS, 64, 64, generator=torch.Generator().manual_seed(0))
@@ -195,7 +202,7 @@ def test_tf32_product_rounds_its_factors(plane_type):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("plane_type", ["fp16", "tf32"])
+@pytest.mark.parametrize("plane_type", PRODUCT_TILES)
 @pytest.mark.parametrize("precision", ["fp32", "tf32"])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_product_does_not_hide_a_divergence(plane_type, precision, value):

@@ -15,7 +15,7 @@ from trainables.ops.cuda.softmax import (
     backpropagate_keys,
     backpropagate_queries,
 )
-from trainables.ops.cuda.tiles import launch, make_dense
+from trainables.ops.cuda.tiles import launch, make_dense, wait_for_inputs
 from trainables.ops.operations import Dropout
 
 
@@ -33,6 +33,7 @@ def _locate_sequence(token_count, length, C: tl.constexpr):
 def _attention_kernel(
     qkv_ptr, out_ptr, log_sums_ptr, dropout, token_count, length, C: tl.constexpr
 ):
+    wait_for_inputs()
     sequence, qkv, out, statistic = _locate_sequence(token_count, length, C)
     attend_tile(
         qkv_ptr + qkv, out_ptr + out, log_sums_ptr + statistic, dropout, tl.program_id(1), sequence,
@@ -45,6 +46,7 @@ def _attention_backward_kernel(
     qkv_ptr, out_ptr, log_sums_ptr, out_grad_ptr, row_dots_ptr, qkv_grad_ptr,
     dropout, token_count, length, C: tl.constexpr, QUERIES: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs()
     sequence, qkv, out, statistic = _locate_sequence(token_count, length, C)
     if QUERIES:
         backpropagate_queries(

@@ -21,6 +21,7 @@ from trainables.ops.cuda.positions import add_positions
 from trainables.ops.cuda.rotary import rotate
 from trainables.ops.cuda.short_attention_block import ShortAttentionTiles, short_attention_block
 from trainables.ops.cuda.softmax import AttentionTiles
+from trainables.ops.precision import get_precision
 
 type Candidates = dict[str, Operation]
 """By label. The first fits the shared memory of every GPU from Ampere on."""
@@ -29,6 +30,7 @@ CHAINED = "chained"
 MAX_FUSED_WIDTH = 64
 _MAX_WIDTH_ALWAYS_FUSED = 32
 """Up to this width a fused block competes with the reference alone, which saves compilations."""
+_MIN_WIDTH_FOR_MORE_TILES = 48
 _MAX_FMA_HEAD_DIM = 8
 _MAX_SHORT_LENGTH = 64
 _MIN_CAPABILITY_FOR_PRODUCTS = 8, 0
@@ -40,24 +42,37 @@ def _bind_tiles(kernel: Operation, choices: Sequence[tuple[Any, ...]]) -> Candid
     return {repr(tiles): partial(kernel, tiles) for tiles in choices}
 
 
-def _list_dense(kernel: Operation, weight: Tensor) -> Candidates:
+def _list_product_tiles(width: int) -> list[tuple[MatmulTiles, MatmulTiles]]:
+    """Return pairs of tiles: for the products that give activations, and for those of weights."""
     small = MatmulTiles(64, 64, 32, 4, 3, "tf32")
-    choices = [DenseTiles(small._replace(transposed=True), small, small)]
-    if min(weight.shape[1:]) >= 32:
-        square = MatmulTiles(64, 64, 64, 4, 2, "fp16")
-        for tiles in (square, MatmulTiles(64, 128, 32, 4, 3, "fp16")):
-            choices.append(DenseTiles(tiles, tiles, square))
-    if min(weight.shape[1:]) >= 128:
-        for plane_type in ("fp16", "tf32"):
-            tiles = MatmulTiles(128, 128, 32, 8, 3, plane_type)
-            choices.append(DenseTiles(tiles, tiles, small._replace(plane_type=plane_type)))
+    choices = [(small, small)]
+    if width < _MIN_WIDTH_FOR_MORE_TILES:
+        return choices
+    if get_precision() == "fp32":
+        square = MatmulTiles(64, 64, 64, 4, 2, "fp16", max_registers=168, adam="load")
+        wide = MatmulTiles(64, 128, 32, 4, 3, "fp16", adam="skip")
+        return [*choices, (square, square), (wide, small._replace(plane_type="fp16")), (wide, wide)]
+    large = MatmulTiles(128, 128, 32, 8, 3, "tf32", max_registers=128, adam="skip")
+    loading = small._replace(max_registers=128, adam="load")
+    return [*choices, (large, small), (large, loading), (large, large)]
+
+
+def _list_dense(kernel: Operation, weight: Tensor) -> Candidates:
+    choices = []
+    for tiles, gradient in _list_product_tiles(min(weight.shape[1:])):
+        is_tf32 = tiles.plane_type == "tf32" and get_precision() != "bf16"
+        choices.append(DenseTiles(tiles._replace(transposed=is_tf32), tiles, gradient))
     return _bind_tiles(kernel, choices)
 
 
 def _list_attention_tiles(head_dim: int) -> list[AttentionTiles]:
     if head_dim <= _MAX_FMA_HEAD_DIM:
         return [AttentionTiles(256, 16, 8, "tf32", use_fma=True)]
-    choices = [AttentionTiles(64, 32, 4, "fp16"), AttentionTiles(32, 32, 2, "fp16")]
+    choices = [
+        AttentionTiles(64, 32, 4, "tf32"),
+        AttentionTiles(64, 64, 4, "fp16"),
+        AttentionTiles(32, 32, 2, "fp16"),
+    ]
     return choices if head_dim <= 256 else []
 
 
@@ -70,20 +85,21 @@ def _list_attention_block(
 ) -> Candidates:
     """The fused kernels have no rotary positions."""
     width, is_rotary, candidates = x.shape[1], any(options[2:]), {}
-    if width <= _MAX_WIDTH_ALWAYS_FUSED and not is_rotary:
-        choices = [AttentionBlockTiles(64, 64, t) for t in _list_attention_tiles(width // heads)]
-        candidates = _bind_tiles(attention_block, choices[:1])
-    else:
-        candidates[CHAINED] = chained_blocks.attention_block
     if width <= MAX_FUSED_WIDTH and length <= _MAX_SHORT_LENGTH and not is_rotary:
-        candidates = (
-            _bind_tiles(short_attention_block, [ShortAttentionTiles(4, "fp16")]) | candidates
-        )
-    return candidates
+        choices = [ShortAttentionTiles(4, "fp16"), ShortAttentionTiles(4, "tf32")]
+        candidates |= _bind_tiles(short_attention_block, choices)
+    if width > _MAX_WIDTH_ALWAYS_FUSED or is_rotary:
+        return candidates | {CHAINED: chained_blocks.attention_block}
+    tiles = AttentionBlockTiles(64, 64, _list_attention_tiles(width // heads)[0])
+    return candidates | _bind_tiles(attention_block, [tiles])
 
 
 def _list_mlp_block(x: Tensor, *_: Any) -> Candidates:
-    choices = [MlpBlockTiles(64, 64, 4, "fp16"), MlpBlockTiles(32, 64, 4, "tf32")]
+    choices = [
+        MlpBlockTiles(32, 32, 4, "tf32"),
+        MlpBlockTiles(64, 64, 4, "fp16"),
+        MlpBlockTiles(16, 64, 2, "tf32"),
+    ]
     candidates = _bind_tiles(mlp_block, choices if x.shape[1] <= MAX_FUSED_WIDTH else [])
     if x.shape[1] > _MAX_WIDTH_ALWAYS_FUSED:
         candidates[CHAINED] = chained_blocks.mlp_block
@@ -91,7 +107,9 @@ def _list_mlp_block(x: Tensor, *_: Any) -> Candidates:
 
 
 def _list_layer_norm(x: Tensor, *_: Any) -> Candidates:
-    choices = [NormTiles(4096, 4)] + [NormTiles(8192, 8)] * (x.shape[1] > 64)
+    choices = [NormTiles(4096, 4)]
+    if x.shape[1] > 64:
+        choices.append(NormTiles(8192, 8))
     return _bind_tiles(layer_norm, choices if x.shape[1] <= 4096 else [])
 
 

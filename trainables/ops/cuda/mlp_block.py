@@ -30,6 +30,7 @@ from trainables.ops.cuda.tiles import (
     launch,
     load_tile,
     make_dense,
+    wait_for_inputs,
 )
 from trainables.ops.reference import Affine
 
@@ -57,6 +58,7 @@ def _mlp_block_kernel(
     x_ptr, sum_ptr, out_ptr, norm, first, second, dropout, token_count,
     C: tl.constexpr, TANH: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs()
     run, start, tile = _locate_tile(token_count, C)
     x, norm = load_tile(x_ptr + start, tile), load_norm(norm, run, C.width, C.block_width)
     update = tl.zeros_like(x) + load_second_bias(second, run, C)
@@ -76,6 +78,7 @@ def _mlp_block_backward_kernel(
     norm, first, second, dropout, token_count, C: tl.constexpr, TANH: tl.constexpr,
 ):  # fmt: skip
     """The hidden layer is computed again from the input."""
+    wait_for_inputs()
     run, start, tile = _locate_tile(token_count, C)
     part = run * tl.num_programs(0) + tl.program_id(0)
     x, norm = load_tile(x_ptr + start, tile), load_norm(norm, run, C.width, C.block_width)

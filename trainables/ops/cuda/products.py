@@ -16,8 +16,8 @@ from trainables.ops.precision import get_precision
 _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _METHODS = {
     "fp32": {"tf32": "tf32x3", "fp16": "fp16x3", "ieee": "ieee"},
-    "tf32": {"tf32": "tf32", "fp16": "fp16"},
-    "bf16": {"tf32": "bf16", "fp16": "bf16"},
+    "tf32": {"tf32": "tf32", "fp16": "fp16", "ieee": "tf32"},
+    "bf16": {"tf32": "bf16", "fp16": "bf16", "ieee": "bf16"},
 }
 
 
@@ -28,7 +28,9 @@ def get_method(plane_type: str, precision: str | None = None) -> str:
 
 @triton.jit
 def compute_bound(x):
-    return tl.max(tl.abs(x.to(tl.float32)))
+    """Return the largest magnitude. A warp reduces integers in one instruction."""
+    bits = x.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    return tl.max(bits).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -41,6 +43,13 @@ def _round_to_tf32(x):
 def _round_to_bf16(x):
     x = x.to(tl.bfloat16)
     return x.to(tl.float32) if _IS_INTERPRETED else x  # The interpreter multiplies bit patterns.
+
+
+@triton.jit
+def get_inverse_scale(bound):
+    """Return the normal power of 2 whose inverse moves `bound` into [2^14, 2^15)."""
+    exponent = tl.maximum(bound.to(tl.int32, bitcast=True) >> 23 & 0xFF, 15) - 14
+    return (exponent << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -59,10 +68,9 @@ def split_bounded(x, bound, METHOD: tl.constexpr):
         high = _round_to_tf32(x)
         planes = high, x - high
     else:
-        # The scale moves `bound` into [2^14, 2^15). These are the bits of normal powers of 2.
-        exponent = tl.maximum(bound.to(tl.int32, bitcast=True) >> 23 & 0xFF, 15) - 14
-        inverse_scale = (exponent << 23).to(tl.float32, bitcast=True)
-        x = x.to(tl.float32) * ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+        inverse_scale = get_inverse_scale(bound)
+        scale = (254 << 23) - inverse_scale.to(tl.int32, bitcast=True)
+        x = x.to(tl.float32) * scale.to(tl.float32, bitcast=True)
         high = x.to(tl.float16)
         planes = high, (x - high.to(tl.float32)).to(tl.float16)
     return planes, inverse_scale

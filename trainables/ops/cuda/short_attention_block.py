@@ -18,6 +18,7 @@ from trainables.ops.cuda.norm import load_norm
 from trainables.ops.cuda.products import (
     compute_bound,
     dot,
+    get_method,
     multiply,
     multiply_planes,
     split,
@@ -45,6 +46,7 @@ from trainables.ops.cuda.tiles import (
     load_tile,
     make_dense,
     store_tile,
+    wait_for_inputs,
 )
 from trainables.ops.operations import Dropout
 from trainables.ops.reference import Affine
@@ -57,11 +59,13 @@ _MAX_WEIGHT = tl.constexpr(2.0**14)
 class ShortAttentionTiles(NamedTuple):
     warps: int
     plane_type: str
+    """Of the linear layers. With TF32 planes, the attention weights would change layout."""
     unroll_factor: int = 1
 
 
 @dataclass(frozen=True)
 class _HeadConfig:
+    method: str
     heads: int
     head_dim: int
     heads_per_slab: int
@@ -115,7 +119,7 @@ def _mask_head(values, others, head, A: tl.constexpr):
 @triton.jit
 def _compute_exponentials(queries, keys, length, C: tl.constexpr, A: tl.constexpr):
     """Return one head's softmax as numerators, up to `_MAX_WEIGHT`, and inverse denominators."""
-    logits = multiply_planes(queries, transpose(keys), C.method)
+    logits = multiply_planes(queries, transpose(keys), A.method)
     scale = queries[1] * keys[1] * (A.scale * LOG2_E) + 1e-37  # -inf * 0 would be NaN.
     positions = tl.arange(0, C.block_tokens)
     if A.causal:
@@ -147,6 +151,7 @@ def _short_attention_block_kernel(
     x_ptr, sum_ptr, out_ptr, mixed_ptr, norm, first, second, dropout, weight_dropout, length,
     C: tl.constexpr, A: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs()
     run, start, tile = _locate_sequence(length, C)
     x, norm = load_tile(x_ptr + start, tile), load_norm(norm, run, C.width, C.block_width)
     update = tl.zeros_like(x) + load_second_bias(second, run, C)
@@ -156,16 +161,16 @@ def _short_attention_block_kernel(
         layers = _load_projections(first, run, first_head, C, A)
         second_weight = load_second_weight(second, run, slab, C)
         q = apply_first_layer(y, layers[0], C)
-        keys = split(apply_first_layer(y, layers[1], C), C.method)
-        values = split(apply_first_layer(y, layers[2], C), C.method)
+        keys = split(apply_first_layer(y, layers[1], C), A.method)
+        values = split(apply_first_layer(y, layers[2], C), A.method)
         q_bound, mixed = compute_bound(q), tl.zeros_like(q)
         for head in tl.range(A.heads_per_slab, loop_unroll_factor=A.unroll_factor):
-            queries = split_bounded(_mask_head(q, 0.0, head, A), q_bound, C.method)
+            queries = split_bounded(_mask_head(q, 0.0, head, A), q_bound, A.method)
             weights, inverse_sums = _compute_exponentials(queries, keys, length, C, A)
             if weight_dropout is not None:
                 weights *= _compute_keep_scale(weight_dropout, run, first_head + head, length, C, A)
-            factor = split_bounded(weights, _get_max_weight(weight_dropout), C.method)
-            mixed = _mask_head(multiply(factor, values, C.method) * inverse_sums, mixed, head, A)
+            factor = split_bounded(weights, _get_max_weight(weight_dropout), A.method)
+            mixed = _mask_head(multiply(factor, values, A.method) * inverse_sums, mixed, head, A)
         store_tile(mixed_ptr + start, _index_mixed(slab, length, C), mixed)
         update += dot(mixed, second_weight, C.method)
     store_block_output(x, update, sum_ptr + start, out_ptr + start, tile, norm, dropout, run, C)
@@ -177,29 +182,29 @@ def _backpropagate_heads(
 ):
     """Return the gradients of one slab's queries, keys and values."""
     q_bound, v_bound, grad_bound = compute_bound(q), compute_bound(v), compute_bound(mixed_grad)
-    all_queries, keys = split_bounded(q, q_bound, C.method), split(k, C.method)
-    values = split_bounded(v, v_bound, C.method)
-    all_grads = split_bounded(mixed_grad, grad_bound, C.method)
+    all_queries, keys = split_bounded(q, q_bound, A.method), split(k, A.method)
+    values = split_bounded(v, v_bound, A.method)
+    all_grads = split_bounded(mixed_grad, grad_bound, A.method)
     max_weight = _get_max_weight(dropout)
     # `logits_grad` is in units of `_MAX_WEIGHT` and of the scales of the values and gradients.
     logits_grad_unit = values[1] * all_grads[1] / _MAX_WEIGHT
     logits_grad_bound = grad_bound / all_grads[1] * (v_bound / values[1]) * A.head_dim * max_weight
     q_grad, k_grad, v_grad = tl.zeros_like(q), tl.zeros_like(q), tl.zeros_like(q)
     for head in tl.range(A.heads_per_slab, loop_unroll_factor=A.unroll_factor):
-        queries = split_bounded(_mask_head(q, 0.0, head, A), q_bound, C.method)
+        queries = split_bounded(_mask_head(q, 0.0, head, A), q_bound, A.method)
         exponentials, inverse_sums = _compute_exponentials(queries, keys, length, C, A)
         weights = exponentials * (inverse_sums * _MAX_WEIGHT)
-        grads = split_bounded(_mask_head(mixed_grad, 0.0, head, A), grad_bound, C.method)
-        kept_weights, weights_grad = weights, multiply_planes(grads, transpose(values), C.method)
+        grads = split_bounded(_mask_head(mixed_grad, 0.0, head, A), grad_bound, A.method)
+        kept_weights, weights_grad = weights, multiply_planes(grads, transpose(values), A.method)
         if dropout is not None:
             scale = _compute_keep_scale(dropout, run, first_head + head, length, C, A)
             kept_weights, weights_grad = weights * scale, weights_grad * scale
-        kept = transpose(split_bounded(kept_weights, max_weight, C.method))
-        v_grad = _mask_head(multiply(kept, all_grads, C.method), v_grad, head, A)
+        kept = transpose(split_bounded(kept_weights, max_weight, A.method))
+        v_grad = _mask_head(multiply(kept, all_grads, A.method), v_grad, head, A)
         mean_grad = tl.sum(weights * weights_grad, 1, keep_dims=True) / _MAX_WEIGHT
-        factor = split_bounded(weights * (weights_grad - mean_grad), logits_grad_bound, C.method)
-        k_grad = _mask_head(multiply(transpose(factor), all_queries, C.method), k_grad, head, A)
-        q_grad = _mask_head(multiply(factor, keys, C.method), q_grad, head, A)
+        factor = split_bounded(weights * (weights_grad - mean_grad), logits_grad_bound, A.method)
+        k_grad = _mask_head(multiply(transpose(factor), all_queries, A.method), k_grad, head, A)
+        q_grad = _mask_head(multiply(factor, keys, A.method), q_grad, head, A)
     unit = logits_grad_unit * A.scale
     return q_grad * unit, k_grad * unit, v_grad / _MAX_WEIGHT
 
@@ -210,6 +215,7 @@ def _short_attention_block_backward_kernel(
     norm, first, second, dropout, weight_dropout, length, C: tl.constexpr, A: tl.constexpr,
 ):  # fmt: skip
     """The queries, keys, values and attention weights are computed again from the input."""
+    wait_for_inputs()
     run, start, tile = _locate_sequence(length, C)
     part = run * tl.num_programs(0) + tl.program_id(0)
     x, norm = load_tile(x_ptr + start, tile), load_norm(norm, run, C.width, C.block_width)
@@ -296,8 +302,8 @@ def short_attention_block(
     block = FusedBlock(residual, (*qkv, *output), block_tokens, block_units, tiles.plane_type)
     heads_per_slab = max(n for n in range(1, block_units // head_dim + 1) if heads % n == 0)
     config = _HeadConfig(
-        heads, head_dim, heads_per_slab, head_dim**-0.5, causal, length == block_tokens,
-        tiles.unroll_factor,
+        get_method("fp16"), heads, head_dim, heads_per_slab, head_dim**-0.5, causal,
+        length == block_tokens, tiles.unroll_factor,
     )  # fmt: skip
     return _ShortAttentionBlock.apply(
         block, config, tiles.warps, length, dropout, x.float(), *block.parameters

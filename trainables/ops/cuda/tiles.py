@@ -4,6 +4,7 @@ A parameter reaches a kernel as (pointer, run stride), and its gradient as (poin
 """
 
 import functools
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,11 +20,23 @@ from trainables.ops.parameters import ALIGNMENT, get_gradient_buffer
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
+STARTS_EARLY = os.environ.get("LAB_PDL") == "1"
 MAX_SPLITS = 256
 """The most partial sums of a gradient that the optimizer adds, which it does in sequence."""
 _is_compile_only = ContextVar("is_compile_only", default=False)
 
 type Strided = tuple[Tensor, int]
+
+
+@triton.jit
+def wait_for_inputs():
+    """Wait until the previous kernel has ended. Every kernel calls this before it uses memory.
+
+    From Hopper on, `launch` lets a kernel start early, which hides most of a launch's latency.
+    """
+    if tl.target_info.cuda_capability_geq(9):
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit
@@ -99,14 +112,20 @@ def compile_only() -> Iterator[None]:
 
 
 def launch(
-    kernel: Any, grid: tuple[int, ...], *arguments: Any, warps: int = 4, stages: int = 1
+    kernel: Any,
+    grid: tuple[int, ...],
+    *arguments: Any,
+    warps: int = 4,
+    stages: int = 1,
+    max_registers: int | None = None,
 ) -> None:
     """Launch a kernel. A frozen dataclass among the arguments holds compile-time constants."""
     if not triton.knobs.runtime.interpret:
         arguments = tuple(_wrap_fields(a) if is_dataclass(type(a)) else a for a in arguments)
     kernel.run(
         *arguments, grid=grid, warmup=_is_compile_only.get(), num_warps=warps, num_stages=stages,
-        enable_fp_fusion=True,
+        enable_fp_fusion=True, maxnreg=max_registers,
+        launch_pdl=STARTS_EARLY and tl.target_info.cuda_capability_geq(9),
     )  # fmt: skip
 
 

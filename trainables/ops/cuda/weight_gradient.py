@@ -54,6 +54,7 @@ class WeightGradient:
         self.update: tuple[Any, ...] | None = None
         """If the optimizer sets these arguments of `launch_matmul`, the weight is updated."""
         self.is_update_early = False
+        self.can_update = self.split_count == 1 and tiles.adam != "skip"
         self._launch = functools.partial(
             launch_matmul, out_grad, x.mT, grads.arguments[0], tiles, precision,
             row_sums=grads.arguments[1], split_size=split_size,
