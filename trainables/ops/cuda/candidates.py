@@ -84,7 +84,8 @@ def _list_attention_block(
     x: Tensor, _residual: Any, _qkv: Any, _output: Any, heads: int, length: int, *options: Any
 ) -> Candidates:
     """The fused kernels have no rotary positions."""
-    width, is_rotary, candidates = x.shape[1], any(options[2:]), {}
+    width, is_rotary = x.shape[1], any(options[2:])
+    candidates: Candidates = {}
     if width <= MAX_FUSED_WIDTH and length <= _MAX_SHORT_LENGTH and not is_rotary:
         choices = [ShortAttentionTiles(4, "fp16"), ShortAttentionTiles(4, "tf32")]
         candidates |= _bind_tiles(short_attention_block, choices)
