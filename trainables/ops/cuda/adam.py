@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainables.ops.cuda.tiles import launch, wait_for_inputs
+from trainables.ops.cuda.tiles import launch
 from trainables.ops.cuda.update import (
     UNALIGNED_SETTINGS,
     load_state,
@@ -50,7 +50,6 @@ def _add_partial_sums(entry_ptr, count, run, BLOCK: tl.constexpr):
 
 @triton.jit
 def _sum_gradients_kernel(out_ptr, table_ptr, row_size, BLOCK: tl.constexpr):
-    wait_for_inputs()
     run = tl.program_id(1).to(tl.int64)
     entry_ptr, columns, count = _read_entry(table_ptr, BLOCK)
     grad = _add_partial_sums(entry_ptr, count, run, BLOCK)
@@ -63,7 +62,6 @@ def _adam_kernel(
     HAS_TABLE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """`source_ptr` is the table of partial sums if HAS_TABLE, and otherwise the gradients."""
-    wait_for_inputs()
     run, row_size = tl.program_id(1).to(tl.int64), state[3]
     if HAS_TABLE:
         entry_ptr, columns, count = _read_entry(source_ptr, BLOCK)

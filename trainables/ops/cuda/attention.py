@@ -15,7 +15,7 @@ from trainables.ops.cuda.softmax import (
     backpropagate_keys,
     backpropagate_queries,
 )
-from trainables.ops.cuda.tiles import launch, make_dense, wait_for_inputs
+from trainables.ops.cuda.tiles import launch, make_dense
 from trainables.ops.operations import Dropout
 
 
@@ -33,7 +33,6 @@ def _locate_sequence(token_count, length, C: tl.constexpr):
 def _attention_kernel(
     qkv_ptr, out_ptr, log_sums_ptr, dropout, token_count, length, C: tl.constexpr
 ):
-    wait_for_inputs()
     sequence, qkv, out, statistic = _locate_sequence(token_count, length, C)
     attend_tile(
         qkv_ptr + qkv, out_ptr + out, log_sums_ptr + statistic, dropout, tl.program_id(1), sequence,
@@ -46,7 +45,6 @@ def _attention_backward_kernel(
     qkv_ptr, out_ptr, log_sums_ptr, out_grad_ptr, row_dots_ptr, qkv_grad_ptr,
     dropout, token_count, length, C: tl.constexpr, QUERIES: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs()
     sequence, qkv, out, statistic = _locate_sequence(token_count, length, C)
     if QUERIES:
         backpropagate_queries(
@@ -75,7 +73,7 @@ class _Attention(torch.autograd.Function):
         log_sums = qkv.new_empty(run_count, config.heads, token_count, dtype=torch.float32)
         ctx.grid = token_count // length, config.count_tiles(length), run_count
         ctx.arguments = pass_dropout(dropout), token_count, length, config
-        ctx.options = {"warps": tiles.warps, "stages": tiles.stages}
+        ctx.options = {"warps": tiles.warps}
         launch(_attention_kernel, ctx.grid, qkv, out, log_sums, *ctx.arguments, **ctx.options)
         ctx.save_for_backward(qkv, out, log_sums)
         return out

@@ -42,7 +42,6 @@ from trainables.ops.cuda.tiles import (
     load_tile,
     make_dense,
     store_tile,
-    wait_for_inputs,
 )
 from trainables.ops.operations import Dropout
 from trainables.ops.parameters import round_up
@@ -93,7 +92,6 @@ def _attention_block_kernel(
     length, padded_length: tl.constexpr, attention_tile_count: tl.constexpr,
     C: tl.constexpr, A: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs()
     run, start, sequence = _locate_sequence(length, padded_length, C)
     qkv_ptr, mixed_ptr, log_sums_ptr = _split_workspace(workspace_ptr, sequence, C, A)
     norm = load_norm(norm, run, C.width, C.block_width)
@@ -128,7 +126,6 @@ def _attention_block_backward_kernel(
     C: tl.constexpr, A: tl.constexpr,
 ):  # fmt: skip
     """Each tile of tokens is one split. `x_grad` holds the residual's gradient in the meantime."""
-    wait_for_inputs()
     run, start, sequence = _locate_sequence(length, padded_length, C)
     qkv_ptr, mixed_ptr, log_sums_ptr = _split_workspace(workspace_ptr, sequence, C, A)
     qkv_grad_ptr, mixed_grad_ptr, row_dots_ptr = _split_workspace(

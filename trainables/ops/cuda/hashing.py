@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainables.ops.cuda.tiles import launch, make_dense, wait_for_inputs
+from trainables.ops.cuda.tiles import launch, make_dense
 from trainables.ops.operations import Dropout
 from trainables.ops.reference import GOLDEN_RATIO
 
@@ -51,7 +51,6 @@ def _get_indices(BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["size"])
 def _hash_kernel(numbers_ptr, out_ptr, size, BLOCK: tl.constexpr):
-    wait_for_inputs()
     indices = _get_indices(BLOCK)
     bits = _hash_splitmix64(_load_bits(numbers_ptr + indices, indices < size))
     tl.store(out_ptr + indices, bits.to(tl.int64, bitcast=True), indices < size)
@@ -59,7 +58,6 @@ def _hash_kernel(numbers_ptr, out_ptr, size, BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["size", "count"])
 def _signed_uniform_kernel(keys_ptr, out_ptr, size, count, BLOCK: tl.constexpr):
-    wait_for_inputs()
     indices = _get_indices(BLOCK)
     keys = _load_bits(keys_ptr + indices // count, indices < size)
     tl.store(out_ptr + indices, _draw_signed_uniform(keys, indices % count), indices < size)
@@ -67,7 +65,6 @@ def _signed_uniform_kernel(keys_ptr, out_ptr, size, count, BLOCK: tl.constexpr):
 
 @triton.jit
 def _dropout_kernel(x_ptr, out_ptr, dropout, size, BLOCK: tl.constexpr):
-    wait_for_inputs()
     run, indices = tl.program_id(1).to(tl.int64), _get_indices(BLOCK)
     x = tl.load(x_ptr + run * size + indices, indices < size).to(tl.float32)
     out = x * compute_dropout_scale(dropout, run, indices)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainables.ops.cuda.tiles import launch, make_dense, wait_for_inputs
+from trainables.ops.cuda.tiles import launch, make_dense
 
 _BLOCK = 1024
 
@@ -17,7 +17,6 @@ def _squared_error_kernel(
     predictions_ptr, targets_ptr, loss_ptr, grad_ptr, size, BLOCK: tl.constexpr
 ):
     """Write the loss. If `grad_ptr` is given, read the loss's gradient and write that one."""
-    wait_for_inputs()
     run = tl.program_id(0).to(tl.int64)
     squares = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, size, BLOCK):

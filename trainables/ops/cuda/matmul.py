@@ -18,7 +18,6 @@ from trainables.ops.cuda.tiles import (
     make_dense,
     offset_pointer,
     store_tile,
-    wait_for_inputs,
 )
 from trainables.ops.cuda.update import UNALIGNED_SETTINGS, load_state, store_updated_state
 
@@ -81,7 +80,6 @@ def _matmul_kernel(
     row_count, column_count, depth, split_size, C: tl.constexpr,
 ):  # fmt: skip
     """The grid is (output tiles, splits of the depth, runs)."""
-    wait_for_inputs()
     run, row_blocks = tl.program_id(2).to(tl.int64), tl.cdiv(row_count, C.block_rows)
     split = run * tl.num_programs(1) + tl.program_id(1)
     column_block = tl.program_id(0) // row_blocks

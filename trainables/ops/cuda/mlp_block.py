@@ -30,7 +30,6 @@ from trainables.ops.cuda.tiles import (
     launch,
     load_tile,
     make_dense,
-    wait_for_inputs,
 )
 from trainables.ops.reference import Affine
 
@@ -42,7 +41,6 @@ class MlpBlockTiles(NamedTuple):
     units: int
     warps: int
     plane_type: str
-    stages: int = 1
 
 
 @triton.jit
@@ -58,7 +56,6 @@ def _mlp_block_kernel(
     x_ptr, sum_ptr, out_ptr, norm, first, second, dropout, token_count,
     C: tl.constexpr, TANH: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs()
     run, start, tile = _locate_tile(token_count, C)
     x, norm = load_tile(x_ptr + start, tile), load_norm(norm, run, C.width, C.block_width)
     update = tl.zeros_like(x) + load_second_bias(second, run, C)
@@ -78,7 +75,6 @@ def _mlp_block_backward_kernel(
     norm, first, second, dropout, token_count, C: tl.constexpr, TANH: tl.constexpr,
 ):  # fmt: skip
     """The hidden layer is computed again from the input."""
-    wait_for_inputs()
     run, start, tile = _locate_tile(token_count, C)
     part = run * tl.num_programs(0) + tl.program_id(0)
     x, norm = load_tile(x_ptr + start, tile), load_norm(norm, run, C.width, C.block_width)
@@ -112,7 +108,7 @@ class _MlpBlock(torch.autograd.Function):
             (triton.cdiv(token_count, block.config.block_tokens), run_count),
         )
         ctx.arguments = *block.arguments, token_count, block.config, tanh
-        ctx.options = {"warps": tiles.warps, "stages": tiles.stages}
+        ctx.options = {"warps": tiles.warps}
         residual_sum, out = block.allocate_outputs(x)
         launch(_mlp_block_kernel, ctx.grid, x, residual_sum, out, *ctx.arguments, **ctx.options)
         ctx.save_for_backward(x, residual_sum)

@@ -17,7 +17,6 @@ from trainables.ops.cuda.tiles import (
     offset_pointer,
     pass_parameter,
     store_tile,
-    wait_for_inputs,
 )
 
 
@@ -76,7 +75,6 @@ def _layer_norm_kernel(
     WIDTH: tl.constexpr, BLOCK_WIDTH: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
 ):  # fmt: skip
     """Write the output, or the gradient of x if `out_grad_ptr` is given."""
-    wait_for_inputs()
     run = tl.program_id(1).to(tl.int64)
     tokens = tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
     tile = index_tile(tokens, token_count, 1, tl.arange(0, BLOCK_WIDTH), WIDTH, token_count)

@@ -16,7 +16,6 @@ from trainables.ops.cuda.tiles import (
     offset_pointer,
     pass_parameter,
     store_tile,
-    wait_for_inputs,
 )
 
 _BLOCK_CHANNELS, _BLOCK_POSITIONS, _SEQUENCES = 16, 32, 4
@@ -31,7 +30,6 @@ def _positions_kernel(
 
     The grid is (tiles of the table, groups of sequences, runs).
     """
-    wait_for_inputs()
     run, channel_blocks = tl.program_id(2).to(tl.int64), tl.cdiv(width, BLOCK_CHANNELS)
     channels = tl.program_id(0) % channel_blocks * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
     positions = tl.program_id(0) // channel_blocks * BLOCK_POSITIONS + tl.arange(0, BLOCK_POSITIONS)

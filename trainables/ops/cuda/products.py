@@ -15,9 +15,9 @@ from trainables.ops.precision import get_precision
 
 _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _METHODS = {
-    "fp32": {"tf32": "tf32x3", "fp16": "fp16x3", "ieee": "ieee"},
-    "tf32": {"tf32": "tf32", "fp16": "fp16", "ieee": "tf32"},
-    "bf16": {"tf32": "bf16", "fp16": "bf16", "ieee": "bf16"},
+    "fp32": {"tf32": "tf32x3", "fp16": "fp16x3"},
+    "tf32": {"tf32": "tf32", "fp16": "fp16"},
+    "bf16": {"tf32": "bf16", "fp16": "bf16"},
 }
 
 
@@ -61,8 +61,6 @@ def split_bounded(x, bound, METHOD: tl.constexpr):
     inverse_scale = 1.0
     if METHOD == "bf16":
         planes = (_round_to_bf16(x),)
-    elif METHOD == "ieee":
-        planes = (x.to(tl.float32),)
     elif METHOD == "tf32" or METHOD == "tf32x3":
         x = x.to(tl.float32)
         high = _round_to_tf32(x)
@@ -99,11 +97,7 @@ def multiply_planes(a, b, METHOD: tl.constexpr):
     if METHOD == "tf32x3" or METHOD == "fp16x3":
         result = tl.dot(a[0][1], b[0][0], result)
         result = tl.dot(a[0][0], b[0][1], result)
-    if METHOD == "ieee":
-        result = tl.dot(a[0][0], b[0][0], result, input_precision="ieee")
-    else:
-        result = tl.dot(a[0][0], b[0][0], result)
-    return result
+    return tl.dot(a[0][0], b[0][0], result)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainables.ops.cuda.tiles import launch, make_dense, wait_for_inputs
+from trainables.ops.cuda.tiles import launch, make_dense
 from trainables.ops.reference import compute_rotations
 
 _BLOCK = 1024
@@ -20,7 +20,6 @@ def _rotate_kernel(
     HALF: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Each element is one token of one pair of channels. The last third are the values."""
-    wait_for_inputs()
     indices = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     pairs, tokens = indices // token_count, indices % token_count
     mask, is_rotated = pairs < pair_count, 3 * pairs < 2 * pair_count

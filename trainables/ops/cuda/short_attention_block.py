@@ -46,7 +46,6 @@ from trainables.ops.cuda.tiles import (
     load_tile,
     make_dense,
     store_tile,
-    wait_for_inputs,
 )
 from trainables.ops.operations import Dropout
 from trainables.ops.reference import Affine
@@ -60,7 +59,6 @@ class ShortAttentionTiles(NamedTuple):
     warps: int
     plane_type: str
     """Of the linear layers. With TF32 planes, the attention weights would change layout."""
-    unroll_factor: int = 1
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,6 @@ class _HeadConfig:
     causal: bool
     fills_tile: bool
     """Whether the length is the tile's, so that no key is padding."""
-    unroll_factor: int
 
 
 @triton.jit
@@ -151,7 +148,6 @@ def _short_attention_block_kernel(
     x_ptr, sum_ptr, out_ptr, mixed_ptr, norm, first, second, dropout, weight_dropout, length,
     C: tl.constexpr, A: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs()
     run, start, tile = _locate_sequence(length, C)
     x, norm = load_tile(x_ptr + start, tile), load_norm(norm, run, C.width, C.block_width)
     update = tl.zeros_like(x) + load_second_bias(second, run, C)
@@ -164,7 +160,7 @@ def _short_attention_block_kernel(
         keys = split(apply_first_layer(y, layers[1], C), A.method)
         values = split(apply_first_layer(y, layers[2], C), A.method)
         q_bound, mixed = compute_bound(q), tl.zeros_like(q)
-        for head in tl.range(A.heads_per_slab, loop_unroll_factor=A.unroll_factor):
+        for head in range(A.heads_per_slab):
             queries = split_bounded(_mask_head(q, 0.0, head, A), q_bound, A.method)
             weights, inverse_sums = _compute_exponentials(queries, keys, length, C, A)
             if weight_dropout is not None:
@@ -190,7 +186,7 @@ def _backpropagate_heads(
     logits_grad_unit = values[1] * all_grads[1] / _MAX_WEIGHT
     logits_grad_bound = grad_bound / all_grads[1] * (v_bound / values[1]) * A.head_dim * max_weight
     q_grad, k_grad, v_grad = tl.zeros_like(q), tl.zeros_like(q), tl.zeros_like(q)
-    for head in tl.range(A.heads_per_slab, loop_unroll_factor=A.unroll_factor):
+    for head in range(A.heads_per_slab):
         queries = split_bounded(_mask_head(q, 0.0, head, A), q_bound, A.method)
         exponentials, inverse_sums = _compute_exponentials(queries, keys, length, C, A)
         weights = exponentials * (inverse_sums * _MAX_WEIGHT)
@@ -215,7 +211,6 @@ def _short_attention_block_backward_kernel(
     norm, first, second, dropout, weight_dropout, length, C: tl.constexpr, A: tl.constexpr,
 ):  # fmt: skip
     """The queries, keys, values and attention weights are computed again from the input."""
-    wait_for_inputs()
     run, start, tile = _locate_sequence(length, C)
     part = run * tl.num_programs(0) + tl.program_id(0)
     x, norm = load_tile(x_ptr + start, tile), load_norm(norm, run, C.width, C.block_width)
@@ -303,7 +298,7 @@ def short_attention_block(
     heads_per_slab = max(n for n in range(1, block_units // head_dim + 1) if heads % n == 0)
     config = _HeadConfig(
         get_method("fp16"), heads, head_dim, heads_per_slab, head_dim**-0.5, causal,
-        length == block_tokens, tiles.unroll_factor,
+        length == block_tokens,
     )  # fmt: skip
     return _ShortAttentionBlock.apply(
         block, config, tiles.warps, length, dropout, x.float(), *block.parameters

@@ -30,7 +30,6 @@ class AttentionTiles(NamedTuple):
     warps: int
     plane_type: str
     use_fma: bool = False
-    stages: int = 1
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ A parameter reaches a kernel as (pointer, run stride), and its gradient as (poin
 """
 
 import functools
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -20,23 +19,11 @@ from trainables.ops.parameters import ALIGNMENT, get_gradient_buffer
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
-STARTS_EARLY = os.environ.get("LAB_PDL") == "1"
 MAX_SPLITS = 256
 """The most partial sums of a gradient that the optimizer adds, which it does in sequence."""
 _is_compile_only = ContextVar("is_compile_only", default=False)
 
 type Strided = tuple[Tensor, int]
-
-
-@triton.jit
-def wait_for_inputs():
-    """Wait until the previous kernel has ended. Every kernel calls this before it uses memory.
-
-    From Hopper on, `launch` lets a kernel start early, which hides most of a launch's latency.
-    """
-    if tl.target_info.cuda_capability_geq(9):
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit
@@ -125,7 +112,6 @@ def launch(
     kernel.run(
         *arguments, grid=grid, warmup=_is_compile_only.get(), num_warps=warps, num_stages=stages,
         enable_fp_fusion=True, maxnreg=max_registers,
-        launch_pdl=STARTS_EARLY and tl.target_info.cuda_capability_geq(9),
     )  # fmt: skip
 
 
