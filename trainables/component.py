@@ -4,10 +4,12 @@ import functools
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+import re
+from collections.abc import Mapping, Set
+from types import UnionType
+from typing import Any, ClassVar, Self, get_args, get_origin
 
-from pydantic import PrivateAttr
+from pydantic import PrivateAttr, TypeAdapter, ValidationError
 
 from trainables.settings import ADDED_LATER, Settings, compute_digest, format_unknown_choice
 
@@ -158,4 +160,35 @@ def _import_plug_in(base: Any, name: str) -> Any:
                     f"{name} redefines the built-in setting {key}; rename the field, or give the "
                     "built-in setting another default in `defaults`"
                 )
+    _validate_class_attributes(plug_in)
     return plug_in
+
+
+@functools.lru_cache(maxsize=256)
+def _validate_class_attributes(plug_in: Any) -> None:
+    """Raise `ValueError` unless each `ClassVar` of the base classes has its annotated type."""
+    name = plug_in.class_name()
+    for parent in (c for c in plug_in.__mro__ if c.__module__.startswith("trainables.")):
+        for key, annotation in inspect.get_annotations(parent).items():
+            if get_origin(annotation) is not ClassVar or key in plug_in.model_fields:
+                continue
+            (expected,) = get_args(annotation)
+            type_name = re.sub(r"\w+\.", "", inspect.formatannotation(expected))
+            if not hasattr(plug_in, key):
+                raise ValueError(f"{name} must define the class attribute {key}: {type_name}")
+            value = getattr(plug_in, key)
+            is_property = hasattr(type(value), "__get__")
+            if not is_property and not _has_type(value, expected):
+                raise ValueError(f"{name}.{key} must have the type {type_name}, got {value!r:.60}")
+
+
+def _has_type(value: object, expected: Any) -> bool:
+    """Collections may replace each other, and a tuple of classes a class, as in `isinstance`."""
+    if get_origin(expected) is type and isinstance(value, tuple | UnionType):
+        members = value if isinstance(value, tuple) else get_args(value)
+        return all(_has_type(member, expected) for member in members)
+    try:
+        TypeAdapter(expected).validate_python(list(value) if isinstance(value, Set) else value)
+    except ValidationError:
+        return False
+    return not isinstance(value, str) or expected is str

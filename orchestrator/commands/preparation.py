@@ -1,6 +1,6 @@
 """Prepares a store and a grid for a command that writes results."""
 
-from orchestrator.commands.check import require_sound_plug_ins
+from orchestrator.commands.check import report_collisions, require_sound_plug_ins
 from orchestrator.grid.expansion import Grid
 from orchestrator.planning.versions import list_plug_in_kinds, pin_versions
 from orchestrator.store.filesystem import Store
@@ -15,6 +15,7 @@ def prepare_store(grid: Grid, store: Store) -> Grid:
         create_store(store)
         return grid
     require_sound_plug_ins(grid)
+    report_collisions(grid)
     create_store(store)
     with acquire_lease(store, TABLE_LEASE) as leased:
         grid = pin_versions(grid, index := FingerprintIndex(leased))

@@ -1,5 +1,6 @@
 """Baseline predictions: computed once, cached in the store, and shared by every cell."""
 
+import logging
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from orchestrator.store.layout import BASELINES, get_tensor_path, list_stored_ke
 from orchestrator.store.tensors import load_tensors, save_tensors
 from trainables.estimators.base import Estimator
 from trainables.evaluation import Baseline, TestSet
+
+log = logging.getLogger(__name__)
 
 
 class BaselineError(SweepError):
@@ -75,8 +78,26 @@ def compute_locally(baselines: Iterable[Baseline]) -> ComputedBaselines:
         yield baseline, [predict_baseline(baseline, part) for part in baseline.split_samples()]
 
 
+_reported_baselines: set[tuple[str, str, str]] = set()
+
+
+def _report_invalid_predictions(store: Store, baseline: Baseline, predictions: Tensor) -> None:
+    """Warn of values that are not finite, once per store, task and estimator in a process."""
+    test, label = baseline.test_set, baseline.estimator.label
+    key = str(store), test.problem.task.name, label
+    if key not in _reported_baselines and not (is_finite := predictions.isfinite()).all():
+        _reported_baselines.add(key)
+        log.warning(
+            "Baseline %s is NaN or infinite in %d of %d predictions for %s on %s with k = %g. "
+            "The risks and transitions that use them are undefined.",
+            *(label, int((~is_finite.all(-1)).sum()), predictions.shape[:-1].numel()),
+            *(test.problem.task.name, test.distribution, test.problem.k),
+        )
+
+
 def _save_predictions(store: Store, baseline: Baseline, parts: list[Tensor]) -> Tensor:
     predictions = torch.cat(parts)
+    _report_invalid_predictions(store, baseline, predictions)
     name = get_tensor_path(BASELINES, baseline.id)
     # `load_predictions` recomputes a file that a power failure has corrupted.
     save_tensors(store, name, {"predictions": predictions}, is_durable=baseline.is_slow)
@@ -99,6 +120,8 @@ def save_missing_baselines(
 def load_predictions(store: Store, baseline: Baseline) -> Tensor:
     """Return the stored predictions, recomputing them if their file is corrupt or missing."""
     try:
-        return load_tensors(store, get_tensor_path(BASELINES, baseline.id))["predictions"]
+        predictions = load_tensors(store, get_tensor_path(BASELINES, baseline.id))["predictions"]
     except MissingFileError:
         return _save_predictions(store, *next(compute_locally([baseline])))
+    _report_invalid_predictions(store, baseline, predictions)
+    return predictions

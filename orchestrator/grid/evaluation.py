@@ -69,6 +69,8 @@ def resolve_eval_specs(evaluate: EvaluateConfig, cells: Sequence[Cell]) -> list[
     ]
     keys = list(dict.fromkeys(cell_keys))
     tasks = [key.task for key in keys]
+    for task in {type(task): task for task in tasks}.values():
+        call_with_path(("cells", "task"), _validate_task_attributes, task)
     distributions = [
         call_with_path(("evaluate", "distributions", i), parse_distribution, raw_value, tasks)
         for i, raw_value in enumerate(evaluate.distributions)
@@ -149,9 +151,24 @@ def build_baseline_entry(estimator: Estimator) -> dict[str, Any]:
     return {"spec": spec, "identity": identity, "sees_the_truth": estimator.sees_the_truth}
 
 
+def _validate_task_attributes(task: Task) -> None:
+    """Raise `ValueError` for a class attribute that has the right type and an invalid value."""
+    try:
+        for spec in task.between:
+            Estimator.from_spec(spec)
+    except ValueError as error:
+        raise ValueError(f"{task.name}.between: {error}") from None
+    if task.samples < 1:
+        raise ValueError(f"{task.name}.samples must be at least 1, got {task.samples}")
+    for key, choices in (("pool_shifts", task.shifts), ("training_only", type(task).model_fields)):
+        for name in getattr(task, key):
+            if name not in choices:
+                cause = format_unknown_choice("name", name, choices)
+                raise ValueError(f"{task.name}.{key}: {cause}")
+
+
 def _list_default_baselines(key: _EvalKey) -> list[Estimator]:
-    built_in = Estimator.built_in()
-    between = [call_with_path(("cells", "task"), Estimator.from_spec, s) for s in key.task.between]
+    built_in, between = Estimator.built_in(), map(Estimator.from_spec, key.task.between)
     plug_ins = [estimator for estimator in between if estimator.name not in built_in]
     return plug_ins + [cls() for cls in built_in.values() if cls.is_default_for(key.task, key.k)]
 

@@ -20,6 +20,7 @@ from orchestrator.store.tables import read_table
 from orchestrator.store.tensors import load_snapshot
 from trainables.cell import Cell
 from trainables.component import Component
+from trainables.estimators.memorization import Memorization
 from trainables.evaluation import Baseline, ModelBatch
 
 _MAX_REQUESTS, _SAMPLES = 8, range(8)
@@ -115,7 +116,10 @@ def _recompute_request(store: Store, component: Component, request: CellRequest)
 
 def _reproduces_predictions(store: Store, baseline: Baseline) -> bool:
     stored = load_predictions(store, baseline)[: len(_SAMPLES)]
-    return torch.allclose(baseline.predict(_SAMPLES[: len(stored)]), stored, **_TOLERANCE)
+    actual = baseline.predict(_SAMPLES[: len(stored)])
+    if isinstance(baseline.estimator, Memorization):  # Version 0.1 stored NaN if no member fits.
+        actual = actual.where(~stored.isnan(), stored)
+    return torch.allclose(actual, stored, **_TOLERANCE)
 
 
 def _recompute_risks(store: Store, request: CellRequest) -> Iterator[bool]:

@@ -18,13 +18,13 @@ from trainables.estimators.base import Estimator
 from trainables.evaluation import Baseline, TestSet
 from trainables.keys import Keys
 from trainables.optimizers.base import Optimizer
-from trainables.problem import Problem, draw_from_pool, get_pool_size
-from trainables.tasks.base import Prompts
+from trainables.problem import Problem, draw_from_pool, get_pool_size, split_distribution
+from trainables.tasks.base import Prompts, Task
 from trainables.trained_model import TrainedModel
 from trainables.training.pack import Pack
 from trainables.training.pack_optimizer import apply_fixed_updates
 
-_SAMPLES = range(4)
+_SAMPLES, _LABEL_SAMPLES = range(4), range(256)
 _POOL_CAUSE = "predict depends on `problem.pool` or `problem.k`; set `needs_pool = True`"
 
 
@@ -81,6 +81,35 @@ def check_training_prompts(problem: Problem) -> None:
     for name in ("tokens", "labels"):
         cause = f"a run's {name} depend on more than its keys, which have the shape (runs, batch)"
         _require_close(getattr(single, name)[-1], getattr(packed, name)[-1], cause)
+
+
+def check_labels(problem: Problem, distribution: str) -> None:
+    """Check that no label is padding, whose loss is 0 for every prediction."""
+    task, shift = problem.task, split_distribution(distribution)[0]
+    lengths = [n for n in task.lengths if n in task.lengths_under(shift)]
+    stages = {task, task.during(0)} if distribution == "train" else {task}
+    for stage in stages:
+        prompts = replace(problem, task=stage).test_prompts(distribution, _LABEL_SAMPLES)
+        for name in ("targets", "labels") if distribution == "train" else ("targets",):
+            is_padding = _find_padding(stage, getattr(prompts, name))
+            if stage is task:
+                is_padding = task.select(is_padding[..., None], lengths)
+            if is_padding.any():
+                raise UnsoundPlugIn(
+                    f"{int(is_padding.sum())} of {is_padding.numel()} {name} have a loss of 0 for "
+                    "every prediction, as all-zero padding has. They would count as perfect "
+                    "predictions; give every output position a valid label and target"
+                )
+
+
+def _find_padding(task: Task, labels: Tensor) -> Tensor:
+    """Return a mask, (samples, prompt lengths). A loss may still omit a position of all prompts."""
+    layout = task.layout
+    position_count = len(range(0, layout.length, layout.stride))
+    outputs = Keys.from_seeds(0).normal(position_count, layout.outputs).expand(len(labels), -1, -1)
+    losses = [task.loss(task.read(scale * outputs), labels) for scale in (1, -1, 100, -100)]
+    is_ignored = (torch.stack(losses) == 0).all(0)
+    return is_ignored & ((labels == 0).all(-1) | ~is_ignored.all(0))
 
 
 def check_loss_minimum(problem: Problem) -> None:

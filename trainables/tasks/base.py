@@ -73,8 +73,8 @@ class Task(Component):
 
     kind = "task"
 
-    between: ClassVar[tuple[str, str]]
-    """The names of the memorising estimator and the generalising estimator, in that order."""
+    between: ClassVar[tuple[str | Mapping[str, Any], str | Mapping[str, Any]]]
+    """The memorising estimator and the generalising estimator, as a grid lists baselines."""
     method: ClassVar[str] = "mixture_weight"
     """The name of the primary method of estimating the transition."""
     defaults: ClassVar[Mapping[str, Any]] = {}
