@@ -31,8 +31,11 @@ def resolve_arguments(
     with redirect_stdout(sys.stderr):  # A plug-in may print when it is imported.
         parsed_grid = read_grid(grid, overrides, on_parsed)
 
-    from trainables.ops.backend import BackendError, get_override  # Deferred: it imports torch.
+    # Deferred: they import torch.
+    from trainables.ops.backend import BackendError, get_override
+    from trainables.ops.heap import retain_freed_memory
 
+    retain_freed_memory()  # For the baselines that this process computes.
     try:
         get_override()
     except BackendError as error:

@@ -43,9 +43,14 @@ def find_cache_directories() -> dict[str, Path]:
     return directories
 
 
+def find_cache_override(name: str) -> str | None:
+    """Return the directory for `numba` or `triton`, or None if the library's default is right."""
+    directory = find_cache_directories()[name]
+    is_fallback = directory.parent.name.startswith("iclsweep-cache-")
+    return str(directory) if is_fallback or f"{name.upper()}_CACHE_DIR" in os.environ else None
+
+
 def ensure_writable_caches() -> None:
-    """Set `NUMBA_CACHE_DIR` and `TRITON_CACHE_DIR`, unless the library's own choice is writable."""
-    for name, directory in find_cache_directories().items():
-        variable = f"{name.upper()}_CACHE_DIR"
-        if variable in os.environ or directory.parent.name.startswith("iclsweep-cache-"):
-            os.environ[variable] = str(directory)
+    """Set `TRITON_CACHE_DIR`, unless Triton's default is writable."""
+    if directory := find_cache_override("triton"):
+        os.environ["TRITON_CACHE_DIR"] = directory

@@ -13,6 +13,7 @@ from trainables.cell import Cell
 from trainables.keys import Keys
 from trainables.ops.backend import TRITON, select_training_backend
 from trainables.ops.graphs import capture_cuda_graph
+from trainables.ops.heap import retain_freed_memory
 from trainables.ops.parameters import ALIGNMENT, Gradients, ParameterLayout
 from trainables.ops.precision import use_backward_precision, use_forward_precision, use_fp32
 from trainables.ops.trace import trace_step
@@ -72,6 +73,8 @@ class Pack:
         self.backend = select_training_backend(self.device.type, backend_name)
         is_triton, shapes = self.backend.name == TRITON, self.model.shapes(self.layout)
         self.is_cpu = self.device.type == "cpu" and not is_triton
+        if self.is_cpu:
+            retain_freed_memory()
         self.chunk_size = self._choose_cpu_chunk_size() if self.is_cpu else GPU_CHUNK_SIZE
         self.stored_layout = ParameterLayout(shapes)
         self.parameter_layout = ParameterLayout(shapes, ALIGNMENT if is_triton else 1)

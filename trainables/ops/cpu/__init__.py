@@ -14,7 +14,6 @@ from trainables.ops.cpu.blocks import attention_block, mlp_block
 from trainables.ops.cpu.dense import linear, mlp
 from trainables.ops.cpu.dropout import apply_dropout
 from trainables.ops.cpu.hashing import draw_signed_uniform, hash_splitmix64
-from trainables.ops.cpu.heap import retain_freed_memory
 from trainables.ops.cpu.linear_attention import linear_attention
 from trainables.ops.cpu.loss import mean_squared_error, supports_targets
 from trainables.ops.cpu.norm import layer_norm
@@ -48,6 +47,3 @@ def find_kernel(
     if kernel is mean_squared_error and not supports_targets(*arguments):
         return None
     return None if kernel is apply_dropout and arguments[0].dim() != 3 else kernel
-
-
-retain_freed_memory()

@@ -21,7 +21,7 @@ def _hash_kernel(numbers: Any, out: Any) -> None:
 
 
 def hash_splitmix64(numbers: Tensor) -> Tensor:
-    out = torch.empty(numbers.shape, dtype=torch.int64)
+    out = numbers.new_empty(numbers.shape, dtype=torch.int64)
     launch(_hash_kernel, numbers.contiguous().numpy().ravel(), out.numpy().ravel())
     return out
 
@@ -34,6 +34,7 @@ def _signed_uniform_kernel(keys: Any, out: Any) -> None:
 
 
 def draw_signed_uniform(keys: Tensor, count: int) -> Tensor:
-    out, flat_keys = torch.empty(*keys.shape, count), keys.contiguous().numpy().ravel()
+    out = keys.new_empty((*keys.shape, count), dtype=torch.float32)
+    flat_keys = keys.contiguous().numpy().ravel()
     launch(_signed_uniform_kernel, flat_keys, out.numpy().reshape(len(flat_keys), count))
     return out

@@ -13,12 +13,9 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from trainables.ops import reference
-from trainables.ops.caches import ensure_writable_caches
+from trainables.ops.cpu.disk_cache import compile_with_cache
 from trainables.ops.cpu.memory import Matrix
 from trainables.ops.cpu.simd import WIDTH, Intrinsic, inlined
-
-ensure_writable_caches()
-numba.core.config.reload_config()
 
 # No `nnan` or `ninf` fast-math: the NaNs of a diverged run must propagate.
 _OPTIONS = {"cache": True, "error_model": "numpy"}
@@ -47,7 +44,8 @@ def _rename(function: Any, name: str, **global_values: Any) -> Any:
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Return a function that Python calls with arrays. It releases the GIL."""
-    return numba.njit(_rename(function, function.__name__), nogil=True, **_OPTIONS)
+    decorator = numba.njit(nogil=True, **_OPTIONS)
+    return compile_with_cache(decorator, _rename(function, function.__name__))
 
 
 _body: Any = None
@@ -86,7 +84,8 @@ class Routine:
 
         body = inlined(_rename(self.function, self.name))
         entry = _rename(_enter_routine, self.name, _body=body, _read_arguments=read_arguments)
-        return numba.cfunc(types.void(types.int64), _nrt=False, **_OPTIONS)(entry)
+        decorator = numba.cfunc(types.void(types.int64), _nrt=False, **_OPTIONS)
+        return compile_with_cache(decorator, entry)
 
 
 @intrinsic

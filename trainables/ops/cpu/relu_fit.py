@@ -135,7 +135,7 @@ def fit_and_predict(
 ) -> Tensor:
     """Return each prompt's prediction at its query, after training from `initial` on the MSE."""
     inner, outer = initial
-    (d, unit_count), out = inner.shape, torch.empty(len(x))
+    (d, unit_count), out = inner.shape, x.new_empty(len(x))
     units = pad(torch.cat([inner, outer[None, :unit_count]]), (0, -unit_count % STRIP))
     strips = units.unflatten(1, (-1, STRIP)).transpose(0, 1)
     weights = torch.cat([strips.flatten(0, 1), outer[unit_count:].sum().expand(1, STRIP)])
@@ -146,7 +146,7 @@ def fit_and_predict(
         (len(strips) * row_count, STRIP),
         (3, max(row_count, column_count), STRIP),
     )
-    buffers = tuple(torch.zeros(shape).numpy() for shape in buffer_shapes)
+    buffers = tuple(x.new_zeros(shape).numpy() for shape in buffer_shapes)
     prompts = tuple(tensor.contiguous().numpy() for tensor in (x, y, queries, out))
     has_bias, indices = len(outer) > unit_count, batches.contiguous().numpy()
     _fit_kernel(prompts, weights.numpy(), has_bias, indices, lr, is_adam, buffers)
