@@ -4,7 +4,8 @@ import difflib
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections import UserString
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -58,6 +59,18 @@ def call_with_path[T](path: SettingPath, function: Callable[..., T], *arguments:
         raise SettingError((*path, *error.path), error.cause) from None
     except ValueError as error:
         raise SettingError(path, str(error)) from None
+
+
+def is_sequence(value: object) -> bool:
+    """Return whether `value` stands for a list, as a tuple or OmegaConf's `ListConfig` does."""
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | UserString)
+
+
+def convert_containers(value: Any) -> Any:
+    """Return `value` with each mapping as a `dict` and each sequence as a `list`, at any depth."""
+    if isinstance(value, Mapping):
+        return {key: convert_containers(item) for key, item in value.items()}
+    return list(map(convert_containers, value)) if is_sequence(value) else value
 
 
 def format_choices(choices: Iterable[object]) -> str:

@@ -12,6 +12,7 @@ from ruamel.yaml.constructor import ConstructorError, DuplicateKeyError
 
 from orchestrator.errors import UsageError
 from trainables.component import Component
+from trainables.settings import is_sequence
 
 MAX_DEPTH = 12
 MAX_VALUES = 200_000
@@ -27,13 +28,15 @@ def parse_assignment(option: str, assignment: str) -> tuple[str, Any]:
 
 
 def format_yaml(value: Any, indent: int | None = 1) -> str:
-    """Return `value` as JSON, which is YAML. It may contain arrays, ranges and plug-in classes."""
+    """Return `value` as JSON, which is YAML. It may contain any containers, and plug-in classes."""
 
     def convert(item: Any) -> Any:
         if isinstance(item, type) and issubclass(item, Component):
             return item.class_name()
-        if isinstance(item, Mapping | range):
-            return dict(item) if isinstance(item, Mapping) else list(item[: MAX_VALUES + 1])
+        if isinstance(item, Mapping):
+            return dict(item)
+        if is_sequence(item):
+            return list(itertools.islice(item, MAX_VALUES + 1))
         if hasattr(item, "tolist"):
             return item.tolist()
         raise TypeError(f"{item!r:.60} is not a number, string, list, mapping or plug-in class")

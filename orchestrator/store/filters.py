@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.store.configs import complete_config
-from trainables.settings import format_unknown_choice
+from trainables.settings import convert_containers, format_unknown_choice
 
 type Filters = Mapping[str, Any]
 """Maps a column or setting name to a value or a collection of values."""
@@ -18,7 +18,7 @@ type Filters = Mapping[str, Any]
 
 def list_values(name: str, requested: Any) -> list[Any]:
     is_collection = isinstance(requested, Collection) and not isinstance(requested, str | Mapping)
-    values = list(requested) if is_collection else [requested]
+    values = convert_containers(list(requested) if is_collection else [requested])
     return [math.inf if name == "k" and str(value).lower() == "inf" else value for value in values]
 
 
