@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 
 import ray
 
-from orchestrator.cluster import compat
+from orchestrator.cluster import compat, host
 from orchestrator.cluster.embedded import EmbeddedRay
 from orchestrator.errors import SweepError, UsageError
 
@@ -57,15 +57,26 @@ def get_cluster_address() -> str | None:
 
 
 def _connect_to_address(address: str) -> None:
-    host, _, port = address.rpartition(":")
+    host_name, _, port = address.rpartition(":")
     try:
-        if port.isdecimal() and host not in ("localhost", ""):  # Ray would retry for minutes.
-            socket.create_connection((host.strip("[]"), port), _CONNECT_TIMEOUT_SECONDS).close()
+        if port.isdecimal() and host_name not in ("localhost", ""):  # Ray retries for minutes.
+            endpoint = host_name.strip("[]"), port
+            socket.create_connection(endpoint, _CONNECT_TIMEOUT_SECONDS).close()
         compat.init_driver(address, is_embedded=False, logging_level=logging.ERROR)
     except (OSError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise SweepError(
             f"cannot use the cluster at RAY_ADDRESS={address}: {str(error).rstrip('.')}. Run the "
             "command on one of its nodes, with its token, or unset RAY_ADDRESS."
+        ) from None
+
+
+def _connect_to_embedded_node(address: str) -> None:
+    try:
+        compat.init_driver(address, is_embedded=True, logging_level=logging.ERROR)
+    except (OSError, RuntimeError, ray.exceptions.RayError) as error:
+        cause = " ".join(str(error).split()).rstrip(".")
+        raise SweepError(
+            f"cannot connect to the embedded Ray: {cause}. {host.describe_start_failure()}"
         ) from None
 
 
@@ -96,5 +107,5 @@ def connect_cluster(embedded: EmbeddedRay | None = None) -> Iterator[bool]:
             stack.enter_context(override_ray_variables(variables))
             stack.callback(ray.shutdown)
             compat.reload_token()
-            compat.init_driver(node_address, is_embedded=True, logging_level=logging.ERROR)
+            _connect_to_embedded_node(node_address)
         yield address is None

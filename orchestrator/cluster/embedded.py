@@ -97,12 +97,13 @@ class EmbeddedRay:
         self._is_used = True
         for attempt in range(_MAX_START_ATTEMPTS):
             if attempt:
-                log.warning("Ray did not start. Retrying.")
+                log.warning("Ray did not start. %s Retrying.", host.describe_load())
             stdout = self.launch().stdout
             if stdout and (address := stdout.readline().strip()):
                 return address
             self._stop_node()
         cause = self._log_path.read_text().strip().rpartition("\n")[2]
         raise SweepError(
-            f"Ray did not start in {_MAX_START_ATTEMPTS} attempts: {cause} See {self._log_path}"
+            f"Ray did not start in {_MAX_START_ATTEMPTS} attempts: {cause.rstrip('.')}. "
+            f"{host.describe_start_failure()} See {self._log_path}"
         )

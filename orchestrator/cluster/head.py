@@ -73,7 +73,7 @@ def start_head(ray_options: Annotated[list[str] | None, typer.Argument()] = None
     while "Ray runtime started" not in log_path.read_text():
         if head.poll() is not None or time.monotonic() > deadline:
             stop_head()
-            sys.exit(f"The head did not start:\n{log_path.read_text()}")
+            sys.exit(f"The head did not start. {host.describe_load()}\n{log_path.read_text()}")
         time.sleep(0.2)
     print(
         "The head is running, with its dashboard at http://127.0.0.1:8265\n"

@@ -1,4 +1,4 @@
-"""The cores, memory and temporary directory that this process may use. It does not import Ray."""
+"""This process's cores, memory, umask and temporary directory. It does not import Ray."""
 
 import os
 import re
@@ -51,6 +51,31 @@ def get_usable_memory_bytes() -> int:
     )
     limits = psutil.virtual_memory().total, slurm_megabytes * 2**20, *_list_cgroup_memory_limits()
     return min(filter(None, limits))
+
+
+def read_umask() -> int:
+    """Return the umask. `os.umask` changes it for other threads, so it is only the fallback."""
+    with suppress(OSError):
+        if match := re.search(rb"^Umask:\s*(\d+)", Path("/proc/self/status").read_bytes(), re.M):
+            return int(match[1], 8)
+    os.umask(umask := os.umask(0o077))
+    return umask
+
+
+def describe_load() -> str:
+    free_gibibytes = psutil.virtual_memory().available / 2**30
+    return (
+        f"This host's load average is {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores, with "
+        f"{free_gibibytes:.1f} GiB of memory available."
+    )
+
+
+def describe_start_failure() -> str:
+    """Return the likely cause of a timeout in Ray's start, and the remedy."""
+    return (
+        f"{describe_load()} Ray's start times out on an overloaded host: wait, or train without "
+        "Ray with `iclsweep run --debug`."
+    )
 
 
 def _is_shell_safe(path: str) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 import ray
 
+from orchestrator.cluster import host
 from orchestrator.errors import StoreError, SweepError, UsageError
 from orchestrator.store.filesystem import Store
 from orchestrator.store.lease import LEASE
@@ -76,9 +77,10 @@ def require_workers_start() -> None:
         if node_id in node_ids and node_id not in responses:
             session = ray.get_runtime_context()
             log_path = Path(session.get_temp_dir(), session.get_session_name(), "logs/raylet.err")
+            advice = f"{host.describe_start_failure()} " if node_id == session.get_node_id() else ""
             raise SweepError(
                 f"Ray started no worker process on node {host_name} in "
-                f"{WORKER_START_TIMEOUT_SECONDS:g} s. See {log_path} on that node."
+                f"{WORKER_START_TIMEOUT_SECONDS:g} s. {advice}See {log_path} on that node."
             )
 
 
@@ -94,15 +96,20 @@ _S3_VARIABLES = [
 
 
 class StoreHandle:
-    """A store and its credentials, passed as an argument because Ray logs runtime environments."""
+    """A store with the driver's credentials and umask, which `open` gives to a worker.
+
+    It is passed as an argument, because Ray logs runtime environments.
+    """
 
     def __init__(self, store: Store) -> None:
         names = _S3_VARIABLES if store.filesystem.type_name == "s3" else ()
         self._variables = {name: os.environ[name] for name in names if name in os.environ}
         self._pickled_store = pickle.dumps(store)  # Arrow reads the variables on unpickling.
+        self._umask = host.read_umask()
 
     def open(self) -> Store:
         os.environ.update(self._variables)
+        os.umask(self._umask)
         store: Store = pickle.loads(self._pickled_store)
         return store
 

@@ -84,6 +84,7 @@ class Monitor:
             gpu_bytes=sum(attempt.progress.gpu_bytes for attempt in self._running),
             losses={shape: fmean(values) for shape, values in losses.items()},
             risks={key: total / count for key, (total, count) in risks.items()},
+            starting_count=len(self._running) - training_count,
         )
 
     def _estimate_seconds_left(self, done_seconds: float, remaining: list[float]) -> float | None:

@@ -27,8 +27,12 @@ class SweepProgress:
     """The mean loss of the running trials, by shape."""
     risks: Mapping[tuple[str, str], float]
     """The mean risk of the cells evaluated so far, by shape and distribution."""
+    starting_count: int = 0
+    """The running trials that have not finished their first steps, which compile the kernels."""
 
     def format_throughput(self) -> str:
+        if self.starting_count and not self.steps_per_second:
+            return "starting trials and compiling their kernels"
         return f"{self.steps_per_second:,.{0 if self.steps_per_second > 100 else 1}f} model-steps/s"
 
     def format_details(self) -> str:

@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -81,21 +82,42 @@ def test_failed_start_is_retried_and_leaves_no_process_or_directory(mock_node):
     assert not directory.exists()
 
 
-def test_repeated_start_failure_gives_one_line_and_retains_the_log(mock_node):
+def test_repeated_start_failure_gives_one_line_and_retains_the_log(mock_node, monkeypatch):
     mock_node(failure_count=3)
+    monkeypatch.setattr(os, "getloadavg", lambda: (37.5, 0.0, 0.0))
     with pytest.raises(SweepError, match="timed out") as error, embedded.EmbeddedRay() as ray:
         ray.wait_for_address()
     (line,) = str(error.value).splitlines()
+    assert "load average is 37.5" in line and "--debug" in line
     log_path = Path(line.split()[-1])
     assert log_path.read_text().count("Traceback") == 3
     shutil.rmtree(log_path.parent)
 
 
+@pytest.mark.parametrize("stage", ["connection", "worker"])
+def test_later_start_timeout_gives_load_and_debug_option(stage, monkeypatch):
+    from orchestrator.cluster import connection, nodes
+
+    monkeypatch.setattr(os, "getloadavg", lambda: (37.5, 0.0, 0.0))
+    monkeypatch.setattr(connection.compat, "init_driver", Mock(side_effect=ConnectionError("late")))
+    monkeypatch.setattr(nodes, "list_worker_nodes", lambda: {"id": "name"})
+    monkeypatch.setattr(nodes, "run_on_nodes", lambda *_: {})
+    values = {"get_node_id": "id", "get_temp_dir": "ray", "get_session_name": "session"}
+    context = Mock(**{f"{name}.return_value": value for name, value in values.items()})
+    monkeypatch.setattr(nodes.ray, "get_runtime_context", lambda: context)
+    with pytest.raises(SweepError, match=r"load average is 37\.5.*--debug"):
+        if stage == "connection":
+            connection._connect_to_embedded_node("address")
+        else:
+            nodes.require_workers_start()
+
+
 KERNEL_SCRIPT = """
-import torch
+import os, torch
 from trainables.ops import cpu
 from trainables.ops.caches import find_cache_directories
 cpu.hash_splitmix64(torch.arange(4))
+assert 'NUMBA_CACHE_DIR' not in os.environ
 print(*find_cache_directories().values())
 """
 

@@ -88,3 +88,15 @@ def test_time_left_is_bounded_during_slow_start_and_follows_throughput(build_mon
     samples = list(simulate_trial(sweep_monitor, [1e-3, 2e-3, *range(5, 500, 5)]))
     assert max(sample.seconds_left for sample in samples) < 4.1 * total_seconds
     assert samples[-1].seconds_left == pytest.approx(3 * total_seconds, rel=0.05)
+
+
+def test_progress_says_compiling_until_a_trial_has_trained(build_monitor):
+    sweep_monitor = build_monitor("quickstart")
+    (number,) = sweep_monitor.scheduler.dequeue_trial()
+    sweep_monitor.now += 15
+    progress = sweep_monitor.compute_progress()
+    for text in (progress.format_details(), progress.to_status_dict()["summary"]):
+        assert "compiling" in text and "model-steps/s" not in text
+    sweep_monitor.scheduler.record_progress({number: TrialProgress(0.1, seconds=1, steps=60)})
+    sweep_monitor.now += 15
+    assert sweep_monitor.compute_progress().format_details().endswith("2.0 model-steps/s")
