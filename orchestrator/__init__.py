@@ -48,9 +48,10 @@ def run(
     from orchestrator.commands.arguments import resolve_arguments
     from orchestrator.commands.early_start import launch_if_grid_is_new
     from orchestrator.commands.garbage_collection import pause_garbage_collector
+    from orchestrator.commands.isolation import isolate_from_caller
     from orchestrator.commands.log_output import log_to_stderr
 
-    with log_to_stderr(), EmbeddedRay() as embedded:
+    with isolate_from_caller(), log_to_stderr(), EmbeddedRay() as embedded:
         on_parsed = None if debug else partial(launch_if_grid_is_new, embedded, results)
         with pause_garbage_collector():
             parsed_grid, store, location = resolve_arguments(grid, results, overrides, on_parsed)
@@ -87,11 +88,12 @@ def plan(
         UsageError: The grid, the store, `cpus` or `gpus` is invalid.
     """
     from orchestrator.commands.garbage_collection import pause_garbage_collector
+    from orchestrator.commands.isolation import isolate_from_caller
 
     for name, count, minimum in (("cpus", cpus, 1), ("gpus", gpus, 0)):
         if count is not None and (type(count) is not int or count < minimum):
             raise UsageError(f"{name} must be an integer of at least {minimum}, got {count!r}")
-    with pause_garbage_collector():
+    with isolate_from_caller(), pause_garbage_collector():
         from orchestrator.commands.arguments import resolve_arguments
 
         parsed_grid, store, _ = resolve_arguments(grid, results, overrides)
@@ -133,9 +135,11 @@ def analyze(
     """
     from orchestrator.commands.analyze import rewrite_derived_tables
     from orchestrator.store.layout import open_store
+    from trainables.settings import convert_containers
 
     options = {"axis": axis, "between": between, "distribution": distribution, "ignore": ignore}
-    rewrite_derived_tables(open_store(store), options | {"n_examples": n_examples})
+    options = convert_containers(options | {"n_examples": n_examples})
+    rewrite_derived_tables(open_store(store), options)
     return load(store, "transitions")
 
 
@@ -179,10 +183,10 @@ def load(store: "str | Path", table: str = "metrics", **filters: Any) -> "pd.Dat
         UsageError: `store` is not a store, or has a newer format.
         SweepError: The store cannot be read, or a file in it is corrupt.
     """
-    from orchestrator.store.layout import open_store
+    from orchestrator.store.integrity import open_results
     from orchestrator.store.query import read_dataframe
 
-    return read_dataframe(open_store(store), table, filters)
+    return read_dataframe(open_results(store, table), table, filters)
 
 
 def figures(store: "str | Path", **filters: Any) -> "dict[str, PaperFigure]":
@@ -204,9 +208,9 @@ def figures(store: "str | Path", **filters: Any) -> "dict[str, PaperFigure]":
     from orchestrator.report.data import ReportData
     from orchestrator.report.drawing import draw_chart
     from orchestrator.report.figures import build_all_charts
-    from orchestrator.store.layout import open_store
+    from orchestrator.store.integrity import open_results
 
-    charts = build_all_charts(ReportData(open_store(store), filters))
+    charts = build_all_charts(ReportData(open_results(store), filters))
     return {chart.name: draw_chart(chart) for chart in charts}
 
 
@@ -228,7 +232,10 @@ def load_model(store: "str | Path", cell_id: str | None = None, **settings: Any)
             version since training.
         SweepError: The store cannot be read, or the weights file is missing or corrupt.
     """
-    from orchestrator.store.models import load_trained_model
+    from orchestrator.commands.isolation import isolate_from_caller
 
     filters = settings if cell_id is None else {"cell_id": cell_id, **settings}
-    return load_trained_model(store, filters)
+    with isolate_from_caller():
+        from orchestrator.store.models import load_trained_model
+
+        return load_trained_model(store, filters)

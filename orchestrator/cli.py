@@ -3,13 +3,15 @@
 import gc
 import json
 import os
+import select
 import signal
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import orchestrator
 from orchestrator.commands.log_output import log_to_stderr
@@ -21,7 +23,29 @@ from orchestrator.version import __version__
 _GC_THRESHOLD = 200_000
 """At Python's default, the garbage collector would repeatedly traverse a large grid's cells."""
 
+
+class _CommandGroup(TyperGroup):
+    """Typer takes any `EOFError` or `BrokenPipeError` for a closed terminal, and hides it."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (EOFError, BrokenPipeError) as error:
+            if isinstance(error, BrokenPipeError) and _is_output_closed():
+                raise
+            raise RuntimeError(f"the command raised {error!r}") from error
+
+
+def _is_output_closed() -> bool:
+    """Return whether the reader of standard output or standard error, such as `head`, has left."""
+    poller = select.poll()
+    for descriptor in (1, 2):
+        poller.register(descriptor, select.POLLERR | select.POLLHUP)
+    return bool(poller.poll(0))
+
+
 app = typer.Typer(
+    cls=_CommandGroup,
     help="Sweep small transformers for the transition from memorisation to in-context learning.",
     add_completion=False,
     no_args_is_help=True,
@@ -100,9 +124,9 @@ def status(
     """Count the cells of a store's latest sweep: done, pending, diverged and failed."""
     from orchestrator.commands.status import print_sweep_status, watch_sweep
     from orchestrator.store.index import SweepStatus
-    from orchestrator.store.layout import open_store
+    from orchestrator.store.integrity import open_results
 
-    store = open_store(location)
+    store = open_results(location)
     if watch:
         sweep_status = watch_sweep(store, as_json)
     else:
@@ -127,11 +151,11 @@ def analyze(
     """Recompute the transitions from all of a store's metrics, and print them."""
     from orchestrator.commands.analyze import rewrite_derived_tables
     from orchestrator.commands.console import print_results
-    from orchestrator.store.layout import open_store
+    from orchestrator.store.integrity import open_results
 
     options = {"axis": axis, "between": between, "distribution": distribution, "ignore": ignore}
     options |= {"n_examples": n_examples, "extra_estimators": among}
-    rewrite_derived_tables(store := open_store(location), options)
+    rewrite_derived_tables(store := open_results(location), options)
     print_results(store)
 
 
@@ -143,9 +167,9 @@ def compare(
 ) -> None:
     """Print the seed-paired ratio of the transitions at neighbouring values of a setting."""
     from orchestrator.commands.compare import compare_transitions, print_comparisons
-    from orchestrator.store.layout import open_store
+    from orchestrator.store.integrity import open_results
 
-    rows = compare_transitions(open_store(location), by)
+    rows = compare_transitions(open_results(location), by)
     if as_json:
         print(json.dumps(rows))
     else:
@@ -156,9 +180,9 @@ def compare(
 def report(location: StoreLocation) -> None:
     """Write report.html and its figures into a store, even if its sweep is unfinished."""
     from orchestrator.report.page import write_report
-    from orchestrator.store.layout import open_store
+    from orchestrator.store.integrity import open_results
 
-    print(f"Report: {write_report(open_store(location))}")
+    print(f"Report: {write_report(open_results(location))}")
 
 
 @app.command()
@@ -242,16 +266,32 @@ def import_(
     run_and_report(grid, store)
 
 
+def _interrupt_once(number: int, _frame: object) -> None:
+    """Ignore repeats, which would abort the clean-up: the kernel sends SIGXCPU every second."""
+    signal.signal(number, lambda *_: None)
+    raise KeyboardInterrupt
+
+
+def _handle_stop_signals() -> None:
+    """Treat `ray job stop`, a scheduler's warning and a closed terminal as Ctrl-C."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:  # `nohup` ignores SIGHUP.
+            signal.signal(number, _interrupt_once)
+
+
 def main() -> None:
     remove_notebook_variables(os.environ)
     gc.set_threshold(_GC_THRESHOLD)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Treat `ray job stop` as Ctrl-C.
+    _handle_stop_signals()
     try:
         for argument in sys.argv[1:]:  # A usage error could repeat any argument.
             reject_password(argument)
         with log_to_stderr():
             app()
     except (SweepError, OSError) as error:
+        if "--debug" in sys.argv and not isinstance(error, SweepError):
+            raise
         print(error, file=sys.stderr)
         sys.exit(getattr(error, "exit_status", 1))
     except SystemExit as system_exit:

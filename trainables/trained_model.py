@@ -13,6 +13,8 @@ from trainables.models.base import Weights
 from trainables.models.module import ModuleModel
 from trainables.ops.backend import REFERENCE, Backend
 from trainables.ops.hooks import Layer, observe_layers
+from trainables.ops.precision import use_fp32
+from trainables.ops.torch_state import use_default_numerics
 
 _current_call: ContextVar[tuple[object, Layer | None]] = ContextVar("call", default=(None, None))
 
@@ -57,7 +59,8 @@ def _call_child(parent: nn.Module, batch: int, name: str, function: Layer, x: Te
 class TrainedModel(nn.Module):
     """One cell's model. It maps (batch, length, inputs) to (batch, output positions, outputs).
 
-    It runs the reference operations, which support `torch.func` and higher derivatives.
+    It runs the reference operations, which support `torch.func` and higher derivatives. Of torch's
+    global state, only the grad mode affects it.
     """
 
     def __init__(self, cell: Cell, weights: Weights) -> None:
@@ -91,7 +94,12 @@ class TrainedModel(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         layout, backend = self.cell.task.layout, Backend(REFERENCE, tokens.device.type)
-        with backend.activate(), sdpa_kernel(SDPBackend.MATH):
+        with (
+            use_default_numerics(),
+            use_fp32(tokens.device),
+            backend.activate(),
+            sdpa_kernel(SDPBackend.MATH),
+        ):
             if (inner := vars(self).get("_inner")) is not None:
                 return inner(tokens)[:, :: layout.stride]
             weights = {name: value[None] for name, value in self.weights.items()}

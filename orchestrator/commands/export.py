@@ -1,6 +1,8 @@
 """`iclsweep export`: writes a trained model to a directory that transformers can load."""
 
 import json
+import shutil
+import tempfile
 from pathlib import Path
 
 import safetensors.torch
@@ -35,9 +37,14 @@ def export_model(model: TrainedModel, directory: Path) -> None:
         converted = cell.model.to_transformers(layout, model.weights)
     except NotImplementedError as error:
         raise UsageError(str(error)) from None
-    converted.backbone.save_pretrained(directory)
     io_weights = {k: v for k, v in converted.state_dict().items() if k.startswith("read_")}
-    safetensors.torch.save_file(io_weights, directory / "read_in_out.safetensors")
+    directory.mkdir(parents=True, exist_ok=True)
+    # Safetensors gives its files the mode 0600, so they are copied, which applies the umask.
+    with tempfile.TemporaryDirectory(prefix=".", dir=directory) as staging:
+        converted.backbone.save_pretrained(staging)
+        safetensors.torch.save_file(io_weights, Path(staging, "read_in_out.safetensors"))
+        for path in Path(staging).iterdir():
+            shutil.copyfile(path, directory / path.name)
     (directory / "iclsweep.json").write_text(json.dumps(cell.config, indent=1) + "\n")
     omits_pooler = getattr(converted.backbone, "pooler", True) is None
     options = ", add_pooling_layer=False" if omits_pooler else ""

@@ -6,7 +6,12 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from orchestrator.evaluation.baselines import BaselineError, ComputedBaselines, compute_locally
+from orchestrator.evaluation.baselines import (
+    BaselineError,
+    ComputedBaselines,
+    compute_locally,
+    use_one_thread,
+)
 from orchestrator.execution.messages import write_pack_spec
 from orchestrator.execution.scheduler import PackScheduler
 from orchestrator.execution.sweep_progress import SweepProgress
@@ -17,6 +22,7 @@ from orchestrator.planning.packing import Hardware
 from orchestrator.planning.plan import Plan
 from orchestrator.store.filesystem import Store
 from trainables.evaluation import Baseline
+from trainables.ops.caches import ensure_writable_caches
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +42,7 @@ class LocalExecutor(AbstractContextManager["LocalExecutor"]):
 
     def start(self, store: Store, plan: Plan) -> Hardware:
         if self.resources.gpu != 0 and torch.cuda.device_count():
+            ensure_writable_caches()  # The end of an earlier call has reset the variable.
             try:
                 return Hardware(cpus=1, gpus=1, gpu=probe_gpu())
             except GpuError as error:
@@ -48,6 +55,7 @@ class LocalExecutor(AbstractContextManager["LocalExecutor"]):
         except BaselineError as error:
             raise (error.__context__ or error) if self.raises_errors else error from None
 
+    @use_one_thread()  # As for a trial on Ray: the thread count can change a result's rounding.
     def run_packs(self, scheduler: PackScheduler, store: Store, sweep: int) -> None:
         while numbers := scheduler.dequeue_trial():
             for number in numbers:

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from orchestrator.errors import MissingFileError
 from orchestrator.evaluation import rows
-from orchestrator.store import layout
+from orchestrator.store import integrity, layout
 from orchestrator.store.filesystem import Store
 from orchestrator.store.index import CellIndex
 from orchestrator.store.manifest import (
@@ -50,8 +50,9 @@ def collect_garbage(store: Store) -> None:
 
 def report_incomplete_cells(store: Store) -> None:
     """Warn about cells of earlier sweeps that have lost rows, and name the grids to run again."""
-    evaluated_ids = set[str]().union(*(read_keys(store, t) for t in ("cells", "metrics", "pairs")))
-    cell_ids = evaluated_ids - CellIndex.read(store).complete_ids
+    evaluated_ids = set[str]().union(*(read_keys(store, t) for t in integrity.CELL_TABLES))
+    unscored_ids = integrity.find_weights_without_rows(store)
+    cell_ids = (evaluated_ids - CellIndex.read(store).complete_ids) | unscored_ids
     for number in reversed(list_sweep_numbers(store)) if cell_ids else ():
         manifest = read_manifest(store, number)
         if manifest and (affected := cell_ids & manifest.cell_ids):
@@ -64,6 +65,7 @@ def report_incomplete_cells(store: Store) -> None:
                 number,
                 shlex.join(["iclsweep", "run", str(grid), "--results", str(store), *options]),
             )
+    integrity.report_weights_without_rows(store, cell_ids & unscored_ids)  # No manifest has them.
 
 
 def _remove_temporary_files(store: Store) -> None:

@@ -1,5 +1,6 @@
 """Whole-file reads and atomic writes under one root, on any file system that Arrow supports."""
 
+import errno
 import logging
 import os
 import time
@@ -16,7 +17,7 @@ from pyarrow import fs
 
 from orchestrator.errors import MissingFileError, StoreError, SweepError, UsageError
 from orchestrator.store.location import validate_location
-from orchestrator.store.repairs import describe_repair
+from orchestrator.store.repairs import describe_repair, describe_unreadable_file, is_lfs_pointer
 
 QUARANTINE = "_damaged"
 _PARTIAL_SUFFIX = ".partial"
@@ -26,6 +27,21 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 log = logging.getLogger(__name__)
+
+
+def _replace_file(
+    target: Path, content: bytes | pa.Buffer, is_durable: bool, partial_directory: Path
+) -> None:
+    partial = partial_directory / f".{uuid.uuid4().hex}{_PARTIAL_SUFFIX}"
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            if is_durable:
+                os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 @dataclass
@@ -75,9 +91,17 @@ class Store:
 
     def list_files(self, directory: str) -> list[str]:
         """Return the sorted file names, except those that start with `.` (partial) or `_`."""
-        selector = fs.FileSelector(self.get_path(directory), allow_not_found=True)
-        infos = self._call_with_retry("read", lambda: self.filesystem.get_file_info(selector))
-        return sorted(name for info in infos if not (name := info.base_name).startswith((".", "_")))
+        names = self._call_with_retry("read", lambda: self._list_names(self.get_path(directory)))
+        return sorted(name for name in names if not name.startswith((".", "_")))
+
+    def _list_names(self, path: str) -> list[str]:
+        if not self.is_local:
+            selector = fs.FileSelector(path, allow_not_found=True)
+            return [info.base_name for info in self.filesystem.get_file_info(selector)]
+        try:
+            return [entry.name for entry in os.scandir(path)]  # Arrow would `stat` each file.
+        except (FileNotFoundError, NotADirectoryError):
+            return []
 
     def read(self, name: str) -> bytes:
         return bytes(self.read_buffer(name))
@@ -113,6 +137,8 @@ class Store:
                     raise self._handle_corrupt_file(name, content, error) from None
 
     def _handle_corrupt_file(self, name: str, content: pa.Buffer, cause: Exception) -> SweepError:
+        if is_lfs_pointer(content):  # The file is intact elsewhere, so nothing may replace it.
+            return StoreError(f"{self}/{name} {describe_unreadable_file(content)}")
         message = f"{self}/{name} is corrupt ({' '.join(str(cause).split())[:200]})"
         repair = describe_repair(name)
         if not self.quarantines_corrupt_files:
@@ -148,18 +174,15 @@ class Store:
     def _write_local(self, name: str, content: bytes | pa.Buffer, is_durable: bool) -> None:
         target = Path(self.get_path(name))
         target.parent.mkdir(parents=True, exist_ok=True)
+        root = Path(self.root)
         # Some readers of a table open every file in its directory, including hidden ones.
-        directory = Path(self.root) if target.suffix == ".parquet" else target.parent
-        partial = directory / f".{uuid.uuid4().hex}{_PARTIAL_SUFFIX}"
-        try:
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                if is_durable:
-                    os.fsync(file.fileno())
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        if target.suffix == ".parquet" and root.stat().st_dev == target.parent.stat().st_dev:
+            try:
+                return _replace_file(target, content, is_durable, root)
+            except OSError as error:
+                if error.errno != errno.EXDEV:  # A bind mount has the same `st_dev`.
+                    raise
+        return _replace_file(target, content, is_durable, target.parent)
 
     def _write_remote(self, name: str, content: bytes | pa.Buffer) -> None:
         def put_object() -> None:
@@ -176,7 +199,12 @@ class Store:
         self._delete_path(self.filesystem.delete_file, name)
 
     def remove_directory(self, name: str) -> None:
-        self._delete_path(self.filesystem.delete_dir, name)
+        """Remove a directory. A symbolic link remains, and only its target is emptied."""
+        is_link = self.is_local and Path(self.root, name).is_symlink()
+        filesystem = self.filesystem
+        self._delete_path(
+            filesystem.delete_dir_contents if is_link else filesystem.delete_dir, name
+        )
 
     def _delete_path(self, delete: Callable[[str], None], name: str) -> None:
         def delete_if_exists() -> None:

@@ -9,15 +9,17 @@ from orchestrator.errors import StoreError, UsageError
 from orchestrator.store.filesystem import QUARANTINE, Store
 from orchestrator.store.lease import TABLE_LEASE, acquire_lease
 from orchestrator.store.location import validate_location
+from orchestrator.store.repairs import describe_unreadable_file
 from orchestrator.store.schema import FORMAT_VERSION, TABLES
-from orchestrator.store.tables import overwrite_table
+from orchestrator.store.tables import is_readable_part, list_parts, overwrite_table
 
 FORMAT_FILE = "format.json"
 WEIGHTS, STATES, BASELINES, SWEEPS = "weights", "states", "baselines", "sweeps"
 FINGERPRINTS = "fingerprints"
 RUNNING = "_running"
 """The directory for pack specs and progress. It is removed when the sweep ends."""
-_ENTRIES = (*TABLES, WEIGHTS, STATES, BASELINES, SWEEPS, FINGERPRINTS, "figures", "report.html")
+_DIRECTORIES = (*TABLES, WEIGHTS, STATES, BASELINES, SWEEPS, FINGERPRINTS)
+_ENTRIES = (*_DIRECTORIES, "figures", "report.html")
 _TENSOR_SUFFIX = ".safetensors"
 
 
@@ -27,6 +29,32 @@ def read_format_version(store: Store) -> int:
 
 def write_format_version(store: Store) -> None:
     store.write(FORMAT_FILE, json.dumps({"iclsweep_format": FORMAT_VERSION}).encode())
+
+
+def _require_link_targets(store: Store) -> None:
+    """Raise if a directory links to a missing one, which would be read as an empty directory."""
+    for path in (Path(store.root, name) for name in _DIRECTORIES if store.is_local):
+        if path.is_symlink() and not path.exists():
+            raise UsageError(
+                f"{path} is a link to {path.readlink()}, which does not exist. Mount or restore "
+                "it, or remove the link."
+            )
+
+
+def _require_readable_tables(store: Store) -> None:
+    """Raise if no table file is readable. The copy is then at fault, so nothing may be repaired."""
+    names = []
+    for table in reversed(TABLES):  # The last tables are the smallest.
+        for name in list_parts(store, table).values():
+            if is_readable_part(store, name):
+                return
+            names.append(name)
+    if names:
+        description = describe_unreadable_file(store.read_buffer(names[-1]))
+        raise UsageError(
+            f"none of the {len(names)} Parquet files of {store} is readable, so the store is left "
+            f"unchanged. {names[-1]} {description}"
+        )
 
 
 def locate_store(location: str | Path) -> Store:
@@ -39,6 +67,7 @@ def locate_store(location: str | Path) -> Store:
         try:
             version = read_format_version(store)
         except (ValueError, KeyError, TypeError, OverflowError):
+            _require_readable_tables(store)
             raise UsageError(
                 f"{store.get_path(FORMAT_FILE)} is corrupt. Restore it from a copy, or replace its "
                 'content with {"iclsweep_format": 1}, which the next `run` upgrades.'
@@ -48,6 +77,8 @@ def locate_store(location: str | Path) -> Store:
                 f"{store} has format {version}, but this iclsweep reads up to {FORMAT_VERSION}. "
                 "Upgrade iclsweep."
             )
+        _require_link_targets(store)
+        _require_readable_tables(store)
     elif conflicts := sorted({*_ENTRIES} & {*entries}):
         raise UsageError(
             f"{store} has no {FORMAT_FILE}, so it is not a store, and a store would overwrite its "

@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.errors import MissingFileError, UsageError
 from orchestrator.store.filters import select_by_settings
 from orchestrator.store.fingerprints import FingerprintIndex
-from orchestrator.store.layout import open_store
+from orchestrator.store.integrity import open_results
 from orchestrator.store.tables import read_table
 from orchestrator.store.tensors import load_snapshot
 from trainables.cell import Cell
@@ -19,7 +19,7 @@ from trainables.trained_model import TrainedModel
 
 def load_trained_model(location: str | Path, filters: Mapping[str, Any]) -> TrainedModel:
     """Return the model of the one cell whose `cell_id` or settings match `filters`."""
-    store = open_store(location)
+    store = open_results(location, "cells")
     rows = read_table(store, "cells", ["cell_id", "config"]).to_pylist()
     cells = {
         row["cell_id"]: {"cell_id": row["cell_id"], **json.loads(row["config"])} for row in rows

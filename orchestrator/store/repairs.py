@@ -1,5 +1,7 @@
 """Tells the user how to replace each kind of file of a store."""
 
+import pyarrow as pa
+
 from orchestrator.store.analysis_schema import DERIVED_TABLES
 
 _REPAIRS = {
@@ -13,6 +15,20 @@ _REPAIRS = {
     "fingerprints": "`iclsweep run` checks the plug-in against stored scores instead",
     "_inbox": "`iclsweep run` scores its cells again",
 }
+_LFS_PREFIX = b"version https://git-lfs.github.com/spec/"
+_SHOWN_BYTE_COUNT = 48
+
+
+def is_lfs_pointer(content: pa.Buffer) -> bool:
+    return bytes(content[: len(_LFS_PREFIX)]) == _LFS_PREFIX
+
+
+def describe_unreadable_file(content: pa.Buffer) -> str:
+    """Return the end of a sentence about a file that has not been copied in its real form."""
+    start = f"begins with {bytes(content[:_SHOWN_BYTE_COUNT])!r}" if len(content) else "is empty"
+    if is_lfs_pointer(content):
+        return f"{start}, so it is a Git LFS pointer. Install Git LFS, and run `git lfs pull`."
+    return f"{start}. Restore it from a copy."
 
 
 def describe_repair(name: str) -> str:

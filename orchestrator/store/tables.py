@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from orchestrator.errors import MissingFileError
+from orchestrator.errors import MissingFileError, StoreError
 from orchestrator.store.analysis_schema import DERIVED_TABLES
 from orchestrator.store.filesystem import Store
 from orchestrator.store.filters import Filters, build_condition
@@ -43,6 +43,17 @@ def read_part(store: Store, name: str, columns: Sequence[str] | None = None) -> 
         return rows
 
     return store.parse(name, parse_parquet)
+
+
+def is_readable_part(store: Store, name: str) -> bool:
+    """Return whether the file has a Parquet footer."""
+    try:
+        pq.read_metadata(pa.BufferReader(store.read_buffer(name)))
+    except StoreError:
+        raise
+    except (OSError, pa.ArrowException):
+        return False
+    return True
 
 
 def _validate_footer(parquet: pq.ParquetFile, rows: pa.Table, table: str) -> None:

@@ -173,13 +173,9 @@ def test_run_works_on_awkward_host(shell, tmp_path):
 
 
 NOTEBOOK_SCRIPT = """
-import os, pathlib, re, signal, threading
+import builtins, logging, os, pathlib, random, re, signal, sys
 from concurrent.futures import ThreadPoolExecutor
-import psutil, ray
-from orchestrator.cluster.connection import connect_cluster
-from orchestrator.commands.run import run_sweep
-from orchestrator.grid.expansion import read_grid
-from orchestrator.store.layout import locate_store
+import orchestrator, psutil, torch
 from trainables.tasks.normal_means import NormalMeans
 
 class Task(NormalMeans):
@@ -188,15 +184,21 @@ class Task(NormalMeans):
 def read_process_state():
     caught = re.search("SigCgt:(.*)", pathlib.Path("/proc/self/status").read_text())[1]
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    # Libraries set variables of their own when they are imported.
-    variables = {k: v for k, v in os.environ.items() if not k.startswith(("KMP_", "TORCH"))}
-    return int(caught, 16) & 0x7FFFFFFF, handlers, variables, psutil.Process().children()
+    hooks = sys.excepthook, builtins.print, logging.getLogRecordFactory()
+    generators = hash(random.getstate()), hash(torch.get_rng_state().numpy().tobytes())
+    process = dict(os.environ), list(sys.path), psutil.Process().children()
+    return int(caught, 16) & 0x7FFFFFFF, handlers, hooks, generators, process
 
 signal.signal(signal.SIGTERM, lambda *_: print("handled"))
-grid, before = read_grid("grid.yaml"), read_process_state()
+before = read_process_state()
 with ThreadPoolExecutor(1) as thread:
-    assert thread.submit(run_sweep, grid, locate_store("store")).result()
+    thread.submit(orchestrator.run, "grid.yaml", "store").result()
 assert read_process_state() == before, (read_process_state(), before)
+
+import ray
+from orchestrator.cluster.connection import connect_cluster
+
+before = read_process_state()
 with connect_cluster():
     assert ray.get(ray.remote(lambda: 7).remote()) == 7
     assert not pathlib.Path(ray.get_runtime_context().get_temp_dir()).parent.stat().st_mode & 0o077
@@ -207,7 +209,7 @@ signal.raise_signal(signal.SIGTERM)
 
 def test_ray_starts_twice_and_from_thread_and_restores_process_state(shell, write_grid, tmp_path):
     write_grid(SMALL_GRID.replace("normal_means", "'__main__:Task'").replace("[2, 4]", "2"))
-    assert shell(sys.executable, "-c", NOTEBOOK_SCRIPT).stdout == "handled\n"
+    assert shell(sys.executable, "-c", NOTEBOOK_SCRIPT).stdout.endswith("\nhandled\n")
     assert len(read_metrics(tmp_path / "store")) == 6
 
 

@@ -1,5 +1,6 @@
 import json
 import math
+from collections import UserDict, UserList, deque
 from importlib.metadata import version
 
 import nbformat
@@ -33,6 +34,18 @@ def test_mapping_gives_same_store_and_plan_as_file(sweep, tmp_path, without_repo
     assert plan == json.loads(CliRunner().invoke(app, ["plan", *arguments, "--json"]).stdout)
     assert (plan["cells_done"], plan["steps_to_train"]) == (1, 20)
     assert set(orchestrator.analyze(store, axis="epochs").axis) == {"k", "epochs"}
+
+
+def test_any_sequence_is_a_list_and_any_mapping_a_mapping(tmp_path, without_report):
+    """As with OmegaConf's containers, which subclass neither `list` nor `dict`."""
+    grid = UserDict(cells=UserDict(CELLS, k=UserList([2, 4])), variants=deque([UserDict(seed=0)]))
+    optimizer = UserDict(name="sgd", momentum=0.5)
+    store = orchestrator.run(grid, tmp_path, UserDict(optimizer=UserList([optimizer])), debug=True)
+    cells = orchestrator.load(store, "cells", k=UserList([2, 8]), optimizer=deque([optimizer]))
+    assert cells.k.tolist() == [2]
+    between = deque(["memorization", "shrinkage"])
+    transitions = orchestrator.analyze(store, axis=UserList(["epochs"]), between=between)
+    assert set(transitions.axis) == {"k", "epochs"}
 
 
 def test_debug_run_propagates_exception_and_releases_store(tmp_path, monkeypatch, without_report):
