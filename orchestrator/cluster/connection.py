@@ -16,7 +16,7 @@ from orchestrator.errors import SweepError, UsageError
 
 _CONNECT_TIMEOUT_SECONDS = 5
 _RAY_VARIABLE_PREFIXES = "RAY_", "TUNE_", "PYTHONBREAKPOINT"
-_connection_lock = threading.Lock()
+_connection_lock = threading.RLock()
 """A process has one connection to Ray, so sweeps on several threads take turns."""
 
 log = logging.getLogger(__name__)
@@ -87,9 +87,10 @@ def connect_cluster(embedded: EmbeddedRay | None = None) -> Iterator[bool]:
     `embedded` may have been launched already. It is stopped on exit.
     """
     with ExitStack() as stack:
-        if _connection_lock.locked():
+        if not _connection_lock.acquire(blocking=False):
             log.warning("Waiting for the other sweep of this process to finish.")
-        stack.enter_context(_connection_lock)
+            _connection_lock.acquire()
+        stack.callback(_connection_lock.release)
         if ray.is_initialized():
             yield False
             return

@@ -17,6 +17,9 @@ from unittest.mock import patch
 import psutil
 
 _WORKER_MODULES = ("orchestrator.cluster.worker_preload",)
+_STOP_SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGHUP
+"""Blocked, also in the processes that Ray starts. A scheduler signals every process of a job, and
+a driver that stops would wait a minute for a Ray that has already exited, and then crash."""
 
 
 def _kill_all_processes() -> None:
@@ -49,6 +52,7 @@ def _run_node() -> None:
 
 
 if __name__ == "__main__":
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     watcher = threading.Thread(target=_kill_after_driver_exit, daemon=True)
     watcher.start()
     try:

@@ -6,6 +6,7 @@ Otherwise it executes Ray's own launcher. It imports only the standard library, 
 import argparse
 import json
 import os
+import signal
 import socket
 import sys
 from contextlib import suppress
@@ -41,6 +42,7 @@ def _run_worker(arguments: list[str]) -> None:
             if connection.recv(1):
                 connection.recv(1)  # It returns when the worker exits.
                 return
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # Ray stops a worker with it.
     os.execv(sys.executable, [sys.executable, os.environ[LAUNCHER_VARIABLE], *arguments])
 
 

@@ -70,6 +70,7 @@ def _run_worker(connection: socket.socket) -> None:
     os.setpgid(0, 0)
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # Ray stops a worker with it.
     # Each worker would otherwise continue the same global random streams.
     sys.modules["numpy.random"].seed()
     sys.modules["torch"].default_generator.seed()
