@@ -55,7 +55,7 @@ bench: install
 	$(BIN)/python benchmarks/report.py
 	$(BIN)/python benchmarks/baselines.py
 	$(BIN)/python benchmarks/analyze.py
-	$(BIN)/python benchmarks/interval_coverage.py
+	$(BIN)/python benchmarks/calibration.py
 
 # With GPU_PYTHON=python3 it installs nothing, and uses that interpreter's packages.
 gpu-check: $(if $(GPU_PYTHON),,.venv/gpu-check-installed)

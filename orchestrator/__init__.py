@@ -144,25 +144,32 @@ def analyze(
 
 
 def find_transitions(
-    frame: "pd.DataFrame", axis: str = "k", by: "str | Sequence[str]" = ()
+    frame: "pd.DataFrame",
+    axis: str = "k",
+    by: "str | Sequence[str]" = (),
+    method: str = "mixture_weight",
 ) -> "pd.DataFrame":
-    """Estimate the transition of curves from any codebase, as `analyze` does for a store.
+    """Estimate the transition of curves from any codebase, by the rules of `analyze`.
 
     Args:
-        frame: One row per curve, seed and axis value, with the columns `axis`, `seed`, `position`
-            (0 is memorising, 1 generalising), and optionally `position_error`, its standard error.
+        frame: One row per curve, seed and axis value, with the columns `axis`, `seed`, `risk`,
+            `memorising_risk`, `generalising_risk`, `memorising_distance`, `generalising_distance`
+            and `estimator_distance`, and optionally `distribution`, `n_examples` and `pool_seed`.
+            `position` (0 is memorising, 1 generalising) can replace the risks and distances.
         axis: The column of positive numbers along which to find the transition.
         by: The columns that distinguish curves.
+        method: `risk_midpoint`, `mixture_weight` or `crossover`. Unused with `position`.
 
     Returns:
-        One row per curve: the `by` columns, `point`, `low`, `high`, `seeds` and `status`.
+        One row per curve: the `by` columns, `point`, `low`, `high`, `seeds`, `status`, `width`,
+        `crossings`, `note` and `failed_seeds`. One that is in `by` gets the prefix `transition_`.
 
     Raises:
         ValueError: A column is missing or has an invalid value, or a row is repeated.
     """
     from orchestrator.analysis import frames
 
-    return frames.find_transitions(frame, axis, by)
+    return frames.find_transitions(frame, axis, by, method)
 
 
 def load(store: "str | Path", table: str = "metrics", **filters: Any) -> "pd.DataFrame":

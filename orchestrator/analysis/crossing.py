@@ -3,18 +3,20 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from orchestrator.analysis.methods import REGIME_THRESHOLD
+from orchestrator.analysis.methods import REGIME_THRESHOLD, Z_90
 from orchestrator.analysis.series import Point, Series
 from orchestrator.analysis.statuses import get_side, split_by_side
 
-Z_90 = 1.645
-"""The half-width of a normal 90% interval, in standard errors."""
 FLATNESS_EXPONENT, SKEWNESS_FACTOR = 2.2, 10.0
-"""Chosen by simulation. `benchmarks/interval_coverage.py` measures the resulting coverage."""
+HIDDEN_CURVATURE = 0.12 / math.log(2) ** 2
+"""Half of the position's second derivative that a bracket can hide, here 0.12 per squared octave.
+
+All three were chosen on the first half of the shapes of `benchmarks/calibration.py`.
+"""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,13 @@ class Crossing:
         below, above = (math.hypot(noise_margin, error) for error in interpolation_errors)
         bounds = point - below, point + above
         return Crossing("ok", point, *bounds, noise_margin, interpolation_errors, bracket)
+
+    def widen(self, ratio: float) -> "Crossing":
+        """Return the crossing with `high` / `low` of at least `ratio`, less a rounding error."""
+        padding = (math.log(ratio) - 1e-9 - (self.high - self.low)) / 2
+        if self.status != "ok" or not padding > 0:
+            return self
+        return replace(self, low=self.low - padding, high=self.high + padding)
 
     def to_row(self) -> dict[str, Any]:
         values = map(exponentiate, (self.point, self.low, self.high))
@@ -120,7 +129,8 @@ def locate_crossing(series: Series, shape: Shape) -> Crossing | None:
     """Return one replicate's crossing, interpolated linearly, or None if it does not cross.
 
     `shape` is that of the replicates' mean. If it is flat beyond the bracket, the curve may be a
-    step anywhere in the bracket. If it is skewed, the crossing is nearer to its shorter tail.
+    step anywhere in the bracket. If it is skewed, the crossing is nearer to its shorter tail. If
+    it is shallow, a slight bend inside the bracket moves the crossing far.
     """
     if not (brackets := _find_brackets(series.points, shape.direction)):
         return None
@@ -131,9 +141,10 @@ def locate_crossing(series: Series, shape: Shape) -> Crossing | None:
     before = shape.compute_flatness(left.x - width, left.x, rise)
     after = shape.compute_flatness(right.x, right.x + width, rise)
     skew = SKEWNESS_FACTOR * shape.skewness * rise / width
+    minimum = HIDDEN_CURVATURE * width / rise
     errors = (
-        below * min(1.0, after + max(0.0, skew * above)),
-        above * min(1.0, before + max(0.0, -skew * below)),
+        below * min(1.0, max(minimum * above, after + max(0.0, skew * above))),
+        above * min(1.0, max(minimum * below, before + max(0.0, -skew * below))),
     )
     standard_error = min(width, math.hypot(above * left.error, below * right.error) / rise)
     return Crossing.from_errors(point, Z_90 * standard_error, errors, (left.x, right.x))

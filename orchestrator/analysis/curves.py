@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +27,8 @@ class Curve:
     id: str
     method: str
     between: tuple[str, ...]
+    generalising: str
+    """The task's generalising estimator, which `between` need not include."""
     cells: dict[CellKey, str] = field(default_factory=dict)
     eval_specs: dict[CellKey, EvalSpec] = field(default_factory=dict)
     requested_specs: dict[CellKey, EvalSpec] = field(default_factory=dict)
@@ -35,42 +37,52 @@ class Curve:
     """The status of each cell without scores."""
     repeated_count: int = 0
     """The number of cells that ignored settings map to the key of another cell."""
+    skipped_values: set[float] = field(default_factory=set)
+    """The axis values that are not on a logarithmic axis: 0 and infinity."""
 
     @property
     def has_pool(self) -> bool:
         return self.config.get("k") != "inf" or self.config.get("prompts", 1) is not None
+
+    @functools.cached_property
+    def _distinct_requested_specs(self) -> set[EvalSpec]:
+        return set(self.requested_specs.values())
+
+    def requests_distribution(self, distribution: str) -> bool:
+        return any(distribution in spec.lengths for spec in self._distinct_requested_specs)
+
+    def list_lengths(self, distribution: str) -> frozenset[int]:
+        """Return the latest sweep's prompt lengths, or if it has none, those of the most cells."""
+        if specs := [s for s in self._distinct_requested_specs if distribution in s.lengths]:
+            return frozenset.intersection(*(_get_lengths(s, distribution, ()) for s in specs))
+        scored = (_get_lengths(s, distribution, self.between) for s in self.eval_specs.values())
+        counts = Counter(filter(None, scored))
+        return max(
+            counts,
+            key=lambda subset: sum(n for other, n in counts.items() if subset <= other),
+            default=frozenset(),
+        )
 
     def select_cells(
         self, distribution: str, n_examples: int | str | None
     ) -> tuple[list[CellKey], Lengths]:
         """Return the sorted keys of the cells that have the required scores, and the lengths.
 
-        The latest sweep decides the lengths and the minimum of samples. For a curve or distribution
-        that it did not request, the lengths are those of the most cells.
+        The latest sweep decides the minimum of samples.
         """
-        requested = set(self.requested_specs.values())
-        scored = {
-            key: _get_lengths(spec, distribution, self.between)
-            for key, spec in self.eval_specs.items()
-        }
-        counts = Counter(filter(None, scored.values()))
-        if isinstance(n_examples, str) and "d" not in self.config:
+        if n_examples is None:
+            lengths = self.list_lengths(distribution)
+        elif isinstance(n_examples, str) and "d" not in self.config:
             return [], ()
-        if n_examples is not None:
-            lengths = frozenset([parse_example_count(n_examples, self.config.get("d"))])
-        elif specs := [spec for spec in requested if distribution in spec.lengths]:
-            lengths = frozenset.intersection(*(_get_lengths(s, distribution, ()) for s in specs))
         else:
-            lengths = max(
-                counts,
-                key=lambda subset: sum(n for other, n in counts.items() if subset <= other),
-                default=frozenset(),
-            )
-        min_samples = min((spec.samples for spec in requested), default=0)
+            lengths = frozenset([parse_example_count(n_examples, self.config.get("d"))])
+        min_samples = min((spec.samples for spec in self._distinct_requested_specs), default=0)
         keys = sorted(
             key
             for key, spec in self.eval_specs.items()
-            if lengths and lengths <= scored[key] and spec.samples >= min_samples
+            if lengths
+            and lengths <= _get_lengths(spec, distribution, self.between)
+            and spec.samples >= min_samples
         )
         return keys, tuple(sorted(lengths))
 
@@ -98,17 +110,23 @@ def find_curves(inputs: AnalysisInputs, axis: str | None = None) -> list[Curve]:
         return row["cell_id"] not in requested_specs, row["cell_id"]
 
     curves: dict[str, Curve] = {}
+    skipped_values: dict[str, set[float]] = defaultdict(set)
     # The latest sweep's cells come first, so they define the curve and win any repeated key.
     for row in sorted(inputs.cells, key=get_sort_key):
         config, spec = json.loads(row["config"]), EvalSpec.parse(row["scoring"])
-        if not _is_on_log_axis(config, axis) or is_validation_only(spec):
+        if is_validation_only(spec):
+            continue
+        if not _is_on_log_axis(config, axis):
+            if (value := config.get(axis)) in (0, "inf"):
+                skipped_values[to_canonical_json(build_identity(row))].add(float(value))
             continue
         key, identity = (Replicate.from_config(config), config[axis]), build_identity(row)
         if (curve := curves.get(text := to_canonical_json(identity))) is None:
             between = tuple(options.between or (row["memorising"], row["generalising"]))
             shared = {k: v for k, v in config.items() if k != axis and k not in SEED_SETTINGS}
-            curve_id = compute_digest([axis, text])
-            curve = curves[text] = Curve(axis, identity, shared, curve_id, row["method"], between)
+            curve_id, method = compute_digest([axis, text]), row["method"]
+            curve = Curve(axis, identity, shared, curve_id, method, between, row["generalising"])
+            curves[text], curve.skipped_values = curve, skipped_values[text]
         if curve.cells.setdefault(key, row["cell_id"]) != row["cell_id"]:
             curve.repeated_count += 1
             continue

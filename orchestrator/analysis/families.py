@@ -2,14 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from orchestrator.analysis.crossing import Crossing
 from orchestrator.analysis.curves import Curve
-from orchestrator.analysis.replicates import Transition, compute_mean_and_margin
+from orchestrator.analysis.replicates import Replicate, Transition, average_by_pool, get_t_quantile
 from trainables.settings import to_canonical_json
+
+SIGNIFICANCE_LEVEL = 0.04
+MIN_SHARED_SEEDS = 4
+"""With fewer, the shared replicates alone too often give a narrow interval by chance."""
 
 
 def get_setting(config: Mapping[str, Any], setting: str) -> Any:
@@ -64,22 +68,61 @@ class Contrast(NamedTuple):
     crossing: Crossing
     seed_count: int
     """The number of replicates that all transitions share."""
+    is_significant: bool
+    """Whether the sum differs from 0, in either direction, at `SIGNIFICANCE_LEVEL`."""
+
+
+class _NoisySum(NamedTuple):
+    margin: float
+    """The half-width of the 90% interval. NaN if a transition has one sample."""
+    point: float
+    sample_count: int
+    """That of the transition with the fewest samples."""
+
+
+def _sum_samples(
+    samples: Sequence[Mapping[Hashable, float]], weights: Sequence[float]
+) -> _NoisySum:
+    """Return the weighted sum of the means of `samples`, which are paired by their keys.
+
+    A key's deviations are added before they are squared. That gives the paired variance if all keys
+    are shared, and the sum of the variances if none is.
+    """
+    point, count = 0.0, min(map(len, samples))
+    deviations: dict[Hashable, float] = defaultdict(float)
+    for weight, values in zip(weights, samples, strict=True):
+        mean = fmean(values.values())
+        point += weight * mean
+        scale = weight / math.sqrt(len(values) * (len(values) - 1) or 1)
+        for key, value in values.items():
+            deviations[key] += scale * (value - mean)
+    quantile = get_t_quantile(count) if count > 1 else math.nan
+    return _NoisySum(quantile * math.hypot(*deviations.values()), point, count)
 
 
 def compute_contrast(transitions: Sequence[Transition], weights: Sequence[float]) -> Contrast:
     """Return a weighted sum of the logs of `ok` transitions, with its 90% interval.
 
-    A replicate has the same pool and test samples in every curve, so sums are paired by replicate.
-    With fewer than two shared replicates, the transitions count as independent.
+    A replicate has the same pool and test samples in every curve, so its crossings are paired.
     """
     terms = list(zip(weights, transitions, strict=True))
-    shared = sorted(set.intersection(*(set(transition.seeds) for transition in transitions)))
-    if len(shared) > 1:
-        sums = {seed: sum(w * t.seeds[seed].point for w, t in terms) for seed in shared}
-        point, margin = compute_mean_and_margin(sums, any(t.has_pool for t in transitions))
-    else:
-        point = sum(w * t.overall.point for w, t in terms)
-        margin = math.hypot(*(w * t.overall.noise_margin for w, t in terms))
+    shared = set.intersection(*(set(transition.seeds) for transition in transitions))
+    has_pool = any(transition.has_pool for transition in transitions)
+
+    def sum_replicates(selections: Iterable[Collection[Replicate]]) -> _NoisySum:
+        pairs = zip(transitions, selections, strict=True)
+        points = ({r: t.seeds[r].point for r in sorted(seeds)} for t, seeds in pairs)
+        return _sum_samples([average_by_pool(values, has_pool) for values in points], weights)
+
+    total = sum_replicates(transition.seeds for transition in transitions)
+    # Unshared replicates add their pools' variance, which can outweigh their information.
+    if len(shared) >= MIN_SHARED_SEEDS and any(len(t.seeds) > len(shared) for t in transitions):
+        paired = sum_replicates([shared] * len(terms))
+        total = paired if paired.margin < total.margin else total
+    unpaired_margin = math.hypot(*(w * t.overall.noise_margin for w, t in terms))
+    # In a difference, pairing can seem to add variance only by chance.
+    is_capped = len(terms) == 2 and unpaired_margin < total.margin
+    margin = unpaired_margin if is_capped or not shared else total.margin
     # A negative weight turns an error above a transition into one below the sum.
     scaled = [
         [abs(w) * e for e in t.overall.interpolation_errors[:: -1 if w < 0 else 1]]
@@ -88,7 +131,7 @@ def compute_contrast(transitions: Sequence[Transition], weights: Sequence[float]
     errors = [math.hypot(*side) for side in zip(*scaled, strict=True)]
     if len(terms) == 2 and shared:
         correlation = fmean(
-            _estimate_correlation(*(t.seeds[s] for t in transitions)) for s in shared
+            _estimate_correlation(*(t.seeds[s] for t in transitions)) for s in sorted(shared)
         )
         for side in (0, 1):
             remainder = max(
@@ -97,7 +140,12 @@ def compute_contrast(transitions: Sequence[Transition], weights: Sequence[float]
             errors[side] = math.sqrt(
                 (1 - correlation) * errors[side] ** 2 + correlation * remainder**2
             )
-    return Contrast(Crossing.from_errors(point, margin, (errors[0], errors[1])), len(shared))
+    crossing = Crossing.from_errors(total.point, margin, (errors[0], errors[1]))
+    count = max(2, total.sample_count)
+    factor = get_t_quantile(count, 1 - SIGNIFICANCE_LEVEL / 2) / get_t_quantile(count)
+    error_towards_zero = errors[0] if total.point > 0 else errors[1]
+    is_significant = abs(total.point) > math.hypot(factor * margin, error_towards_zero)
+    return Contrast(crossing, len(shared), is_significant)
 
 
 def _estimate_correlation(first: Crossing, second: Crossing) -> float:

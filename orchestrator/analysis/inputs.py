@@ -14,7 +14,7 @@ from trainables.settings import VALIDATION, compute_digest
 
 Row = dict[str, Any]
 
-ANALYSIS_VERSION = 2
+ANALYSIS_VERSION = 3
 """Increment it when the derived tables change for the same inputs, so that none is reused."""
 
 
@@ -35,6 +35,8 @@ class AnalysisOptions:
     extra_axes: Sequence[str] = ()
     extra_estimators: Sequence[str] = ()
     """The items of `axis` after the first, and of `between` after the second."""
+    target_ratio: float | None = None
+    """That of `refine`, if it decided the latest sweep's numbers of seeds."""
 
     @property
     def axes(self) -> list[str]:

@@ -11,11 +11,14 @@ Floats = NDArray[np.float64]
 
 Z_THRESHOLD = 3.0
 """The significance threshold, in standard errors."""
+Z_90 = 1.645
+"""The half-width of a normal 90% interval, in standard errors."""
 REGIME_THRESHOLD = 0.25
 """The maximum distance from an estimator's position (0 or 1) for a model to be near it."""
 RELATIVE_RISK_MARGIN, ABSOLUTE_RISK_MARGIN = 0.2, 0.01
-"""Paired standard errors are so small that every model is significantly worse than a Bayes
-estimator, so excess risk must also exceed these. The absolute margin covers a risk of zero."""
+"""A model's allowed excess risk over an estimator. The absolute margin covers a risk of 0."""
+MIN_GAIN_FRACTION = 0.5
+"""The fraction of an estimator's gain from the prompt that a model must have too."""
 
 
 class Comparison(NamedTuple):
@@ -32,7 +35,9 @@ class Comparison(NamedTuple):
 
 
 def compute_standard_error(blocks: Floats) -> Floats:
-    return np.asarray(blocks.std(-1, ddof=1) / np.sqrt(blocks.shape[-1]))
+    count = blocks.shape[-1]  # `std` has twice the overhead, on arrays of one curve.
+    deviations = blocks - blocks.sum(-1, keepdims=True) / count
+    return np.asarray(np.sqrt(np.vecdot(deviations, deviations) / (count * (count - 1))))
 
 
 @dataclass(frozen=True)
@@ -66,18 +71,45 @@ def is_significantly_positive(blocks: Floats) -> NDArray[np.bool_]:
     return np.asarray(blocks.mean(-1) > Z_THRESHOLD * compute_standard_error(blocks))
 
 
+def compute_upper_bound(blocks: Floats) -> Floats:
+    """Return the upper end of the mean's 90% interval, which fewer samples tend to raise."""
+    return np.asarray(blocks.mean(-1) + Z_90 * compute_standard_error(blocks))
+
+
+def compute_gain_fraction(risk: Floats, reference_risk: Floats, no_context_risk: Floats) -> Floats:
+    """Return a lower bound on the fraction of the reference's gain that `risk` has, or NaN.
+
+    The gain is what the reference learns from the prompt: `no_context_risk` less its own.
+    """
+    gain = (no_context_risk - reference_risk).mean(-1)
+    if np.isnan(gain).all():
+        return np.asarray(gain)
+    return 1 - compute_upper_bound(risk - reference_risk) / np.where(gain > 0, gain, np.nan)
+
+
 def exceeds_risk_margin(
     risk: Floats, reference_risk: Floats, no_context_risk: Floats
 ) -> NDArray[np.bool_]:
-    """Return whether `risk` exceeds the reference's by the margins, or by half of its gain.
+    """Return whether `risk` may exceed the reference's by the margins, or by half of its gain.
 
-    The gain is what the reference learns from the prompt. If it is small, a model that ignores the
-    prompt is within the margins, whatever the task's loss and the model's constant prediction.
+    A model must be shown to be within them, so that few samples do not favour it. If the gain is
+    small, a model that ignores the prompt is within the margins, whatever its constant prediction.
     """
-    excess, gain = risk - reference_risk, no_context_risk - reference_risk
     margin = RELATIVE_RISK_MARGIN * reference_risk + ABSOLUTE_RISK_MARGIN
-    ignores_prompt = is_significantly_positive(gain) & is_significantly_positive(excess - gain / 2)
-    return is_significantly_positive(excess - margin) | ignores_prompt
+    gain_fraction = compute_gain_fraction(risk, reference_risk, no_context_risk)
+    is_worse = compute_upper_bound(risk - reference_risk - margin) > 0
+    return is_worse | (gain_fraction < MIN_GAIN_FRACTION)
+
+
+def measure_generalisation(risk: Floats, reference_risk: Floats, no_context_risk: Floats) -> Floats:
+    """Return the gain fraction, from risks on fresh functions.
+
+    Without `no_context_risk` it is 1 for a model within the margins, and otherwise unknown: NaN.
+    """
+    fraction = compute_gain_fraction(risk, reference_risk, no_context_risk)
+    is_scored = ~np.isnan(risk).any(-1)
+    is_matched = is_scored & ~exceeds_risk_margin(risk, reference_risk, no_context_risk)
+    return np.where(np.isnan(fraction) & is_matched, 1.0, fraction)
 
 
 def find_unlearned(comparison: Comparison, by_risk: Comparison) -> NDArray[np.bool_]:

@@ -3,12 +3,15 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from orchestrator.analysis.clusters import find_clusters
 from orchestrator.analysis.inputs import AnalysisInputs
+from orchestrator.analysis.methods import MIN_GAIN_FRACTION
 from orchestrator.analysis.replicates import Transition
-from orchestrator.analysis.transitions import TransitionEstimate
+from orchestrator.analysis.transitions import TransitionEstimate, estimate_curve
 from orchestrator.store.schema import MODEL
 
 MIN_DISAGREEMENT = 1.1
@@ -32,6 +35,14 @@ def generate_seed_notes(
         yield f"one {unit}: an interval needs at least two"
     if len(statuses) > 1:
         yield "seeds: " + ", ".join(f"{count} {status}" for status, count in statuses.items())
+    if failures := Counter(crossing.status for crossing in transition.failed_seeds.values()):
+        total = failures.total() + len(transition.seeds) + len(transition.omitted_seeds)
+        reasons = ", ".join(f"{count} {status}" for status, count in failures.items())
+        fraction = f"{failures.total()} of {total} seeds ({failures.total() / total:.0%})"
+        yield f"without the {fraction} that did not learn: {reasons}"
+    if clusters := find_clusters(transition):
+        texts = (f"{len(x)} near {format_axis_value(sum(x) / len(x))}" for x in clusters)
+        yield "two clusters of seeds: " + ", ".join(texts)
     if transition.omitted_seeds:
         seeds = ", ".join(dict.fromkeys(str(get_label(r.seed)) for r in transition.omitted_seeds))
         yield f"seeds without the cells to decide: {seeds}"
@@ -42,21 +53,58 @@ def generate_seed_notes(
 
 
 def format_note(
-    inputs: AnalysisInputs, estimate: TransitionEstimate, others: Sequence[TransitionEstimate]
+    inputs: AnalysisInputs,
+    estimate: TransitionEstimate,
+    others: Sequence[TransitionEstimate],
+    get_label: Callable[[int], object] = int,
 ) -> str:
     """Return the note of `estimate`. `others` has the same curve's estimates by every method."""
-    notes = list(generate_seed_notes(estimate.transition))
-    if counts := estimate.count_omitted_cells():
-        reasons = ", ".join(f"{count} {reason}" for reason, count in sorted(counts.items()))
-        notes.append(f"cells left out: {reasons}")
+    notes = [*generate_seed_notes(estimate.transition, get_label), *generate_cell_notes(estimate)]
+    notes += _generate_gain_notes(estimate)
+    notes += _generate_longest_prompt_notes(inputs, estimate)
     disagreeing = [
         f"{other.method} ({format_axis_value(other.transition.overall.point)})"
         for other in others
-        if _disagrees(estimate.transition, other.transition)
+        if other.distribution == estimate.distribution
+        and _disagrees(estimate.transition, other.transition)
     ]
     if disagreeing:
         notes.append(f"disagrees with {' and '.join(disagreeing)}")
     return "; ".join([*notes, *_generate_nearest_notes(inputs, estimate)])
+
+
+def generate_cell_notes(estimate: TransitionEstimate) -> Iterator[str]:
+    if counts := estimate.count_omitted_cells():
+        reasons = ", ".join(f"{count} {reason}" for reason, count in sorted(counts.items()))
+        yield f"cells left out: {reasons}"
+    curve, status = estimate.curve, estimate.transition.overall.status
+    for value in sorted(curve.skipped_values):
+        if status in ("in_between", "below_grid" if value == 0 else "above_grid"):
+            remedy = f"add {'smaller positive' if value == 0 else 'larger finite'} values"
+            yield f"{curve.axis} = {value:g} is skipped, because the axis is logarithmic: {remedy}"
+
+
+def _generate_gain_notes(estimate: TransitionEstimate) -> Iterator[str]:
+    fraction, label = estimate.best_gain_fraction, estimate.curve.generalising
+    if fraction is None:
+        return
+    if fraction < MIN_GAIN_FRACTION:
+        yield f"no model has half of {label}'s gain from the prompt on fresh functions"
+    elif math.isnan(fraction) and estimate.transition.overall.status == "ok":
+        yield "the gain on fresh functions is not measured"
+
+
+def _generate_longest_prompt_notes(
+    inputs: AnalysisInputs, estimate: TransitionEstimate
+) -> Iterator[str]:
+    """Short prompts dilute a model's excess risk, so check an `ok` at the longest prompt alone."""
+    is_ok = estimate.transition.overall.status == "ok"
+    if not (is_ok and estimate.is_primary and len(estimate.lengths) > 1):
+        return
+    longest = replace(inputs, options=replace(inputs.options, n_examples=estimate.lengths[-1]))
+    for other in estimate_curve(longest, estimate.curve, [estimate.method]):
+        if (status := other.transition.overall.status) != "ok":
+            yield f"{status} at the longest prompt, n_examples = {estimate.lengths[-1]}"
 
 
 def _disagrees(first: Transition, second: Transition) -> bool:

@@ -64,20 +64,24 @@ class Pairs:
         return self._gather_means(distribution, first, second, query)
 
     def build_comparison(
-        self, distribution: str, between: Sequence[str], cell_ids: Sequence[str], lengths: Lengths
+        self,
+        distribution: str,
+        between: Sequence[str],
+        cell_ids: Sequence[str],
+        lengths: Lengths,
+        has_empty_prompt: bool,
     ) -> Comparison:
         (first, second), query = between, self._compute_keys(cell_ids, lengths)
         pairs = [(label, TARGET) for label in (MODEL, first, second)]
         pairs += [(MODEL, first), (MODEL, second), (first, second)]
         means = [self._gather_means(distribution, *pair, query) for pair in pairs]
-        return Comparison._make(
-            [*means, self.get_no_context_risk(distribution, second, cell_ids, lengths)]
-        )
+        no_context_risk = self.get_no_context_risk(distribution, second, cell_ids, has_empty_prompt)
+        return Comparison._make([*means, no_context_risk])
 
     def get_no_context_risk(
-        self, distribution: str, label: str, cell_ids: Sequence[str], lengths: Lengths
+        self, distribution: str, label: str, cell_ids: Sequence[str], has_empty_prompt: bool
     ) -> Floats:
-        """Return the risk with no examples. NaN unless `lengths` has 0, as it may be left over."""
-        if lengths[0] > 0:
+        """Return the risk with no examples. NaN unless the grid has it, as it may be left over."""
+        if not has_empty_prompt:
             return np.full((len(cell_ids), BLOCK_COUNT), np.nan)
         return self.average_blocks(distribution, label, TARGET, cell_ids, (0,))

@@ -75,9 +75,15 @@ class _GroupScores:
         self.distribution, self.baselines = distribution, spec.baselines[distribution]
         lengths = tuple(spec.lengths[distribution])
         self.get_means = partial(pairs.average_blocks, distribution, cell_ids=ids, lengths=lengths)
-        self.compare = partial(pairs.build_comparison, distribution, cell_ids=ids, lengths=lengths)
+        self.compare = partial(
+            pairs.build_comparison,
+            distribution,
+            cell_ids=ids,
+            lengths=lengths,
+            has_empty_prompt=0 in lengths,
+        )
         self.get_no_context_risk = partial(
-            pairs.get_no_context_risk, distribution, cell_ids=ids, lengths=lengths
+            pairs.get_no_context_risk, distribution, cell_ids=ids, has_empty_prompt=0 in lengths
         )
 
     def get_distances(self, first: str, second: str) -> np.ndarray:

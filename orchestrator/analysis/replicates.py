@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -23,6 +23,9 @@ _STATUS_PRIORITY = (
     *("not_learned", "partly_learned", "diverged", "non_monotone"),
     *("baselines_indistinguishable", "unfinished", "in_between"),
 )
+_FAILURE_STATUSES = ("diverged", "not_learned", "partly_learned")
+MAX_GAP_SHIFT = math.log(1.03)
+"""A replicate that lacks cells in its bracket is retained if they move the mean's crossing less."""
 
 
 class Replicate(NamedTuple):
@@ -54,29 +57,33 @@ class Transition:
     width: float = math.nan
     crossings: tuple[float, ...] = ()
     """The x of each crossing of the replicates' mean, if the status is `non_monotone`."""
+    failed_seeds: dict[Replicate, Crossing] = field(default_factory=dict)
+    """The replicates that did not learn. The transition is that of the others."""
 
     def to_row(self) -> dict[str, Any]:
         crossings = list(map(exponentiate, self.crossings)) or None
         row = {"seeds": len(self.seeds), "width": exponentiate(self.width), "crossings": crossings}
-        return self.overall.to_row() | row
+        return self.overall.to_row() | row | {"failed_seeds": len(self.failed_seeds)}
 
 
 @functools.cache
-def get_t_quantile(sample_count: int) -> float:
-    return float(stdtrit(sample_count - 1, 0.95))
+def get_t_quantile(sample_count: int, probability: float = 0.95) -> float:
+    return float(stdtrit(sample_count - 1, probability))
+
+
+def average_by_pool(values: Mapping[Replicate, float], has_pool: bool) -> dict[Hashable, float]:
+    """Return independent samples: replicates that share a pool count as one, by their mean."""
+    groups: dict[Hashable, list[float]] = defaultdict(list)
+    for replicate, value in values.items():
+        groups[replicate.pool_seed if has_pool else replicate].append(value)
+    return {key: sum(group) / len(group) for key, group in groups.items()}
 
 
 def compute_mean_and_margin(
     values: Mapping[Replicate, float], has_pool: bool
 ) -> tuple[float, float]:
-    """Return the mean and the half-width of its 90% Student's t interval, or NaN for one sample.
-
-    Replicates that share a pool are not independent, so their mean counts as one sample.
-    """
-    groups = defaultdict(list)
-    for replicate, value in values.items():
-        groups[replicate.pool_seed if has_pool else replicate].append(value)
-    samples = [sum(group) / len(group) for group in groups.values()]
+    """Return the mean and the half-width of its 90% Student's t interval, or NaN for one sample."""
+    samples = average_by_pool(values, has_pool).values()
     mean = sum(samples) / (count := len(samples))
     if count == 1:
         return mean, math.nan
@@ -108,11 +115,34 @@ def estimate_transition(
     requested: Mapping[Replicate, Collection[float]] = {},
     has_pool: bool = True,
 ) -> Transition:
-    """Decide the status on the replicates' mean, and average their crossings.
+    """Return the transition of the replicates that learned.
 
     `is_rising` is the expected direction of the position; None takes it from the data. `requested`
     has the x values of the grid's own replicates, if other replicates may be left from other grids.
     """
+    transition = _combine_replicates(replicates, is_rising, requested, has_pool)
+    failed = {r: c for r, c in transition.seeds.items() if c.status in _FAILURE_STATUSES}
+    if 2 * len(failed) >= len(transition.seeds):
+        # A few seeds can pass the risk margins by chance, but cannot avoid divergence that way.
+        failed = {r: c for r, c in failed.items() if _has_only_diverged(replicates[r])}
+    if not 0 < len(failed) < len(transition.seeds):
+        return transition
+    learned = {r: series for r, series in replicates.items() if r not in failed}
+    transition = _combine_replicates(learned, is_rising, requested, has_pool)
+    return replace(transition, failed_seeds=failed)
+
+
+def _has_only_diverged(series: Series) -> bool:
+    return not series.points and set(series.excluded.values()) <= {"diverged", "unfinished"}
+
+
+def _combine_replicates(
+    replicates: Mapping[Replicate, Series],
+    is_rising: bool | None,
+    requested: Mapping[Replicate, Collection[float]],
+    has_pool: bool,
+) -> Transition:
+    """Decide the status on the replicates' mean, and average their crossings."""
     mean = average_series(replicates.values())
     if is_rising is None:
         is_rising = not mean.points or mean.points[-1].position >= mean.points[0].position
@@ -137,9 +167,11 @@ def estimate_transition(
         if any(seeds[replicate].bracket[0] < x < seeds[replicate].bracket[1] for x in requested_x)
         and not requested_x.issubset(replicates[replicate].list_finished_x())
     }
+    if shape:
+        omitted |= {r for r in seeds if _has_biasing_gap(replicates[r], seeds[r], shape)}
     if 0 < len(omitted) < len(replicates):
         retained = {r: series for r, series in replicates.items() if r not in omitted}
-        transition = estimate_transition(retained, is_rising, requested, has_pool)
+        transition = _combine_replicates(retained, is_rising, requested, has_pool)
         omitted_seeds = transition.omitted_seeds | {r: seeds[r] for r in sorted(omitted)}
         return replace(transition, omitted_seeds=omitted_seeds)
 
@@ -167,28 +199,26 @@ def _find_crossing(series: Series, mean_shape: Shape | None, is_rising: bool) ->
     return crossing or Crossing("non_monotone")
 
 
+def _has_biasing_gap(series: Series, crossing: Crossing, shape: Shape) -> bool:
+    """Return whether the replicate lost cells in its bracket that move the mean's crossing."""
+    start, end = crossing.bracket
+    if not (gap := {x for x in series.excluded if start < x < end}):
+        return False
+    thinned = Series([point for point in shape.series.points if point.x not in gap])
+    full, partial = locate_crossing(shape.series, shape), locate_crossing(thinned, shape)
+    return not (full and partial) or abs(full.point - partial.point) > MAX_GAP_SHIFT
+
+
 def _find_undecided(
     replicates: Mapping[Replicate, Series],
     seeds: Mapping[Replicate, Crossing],
     span: tuple[float, float],
 ) -> set[Replicate]:
-    """Return the replicates that neither cross nor cover `span`, and any with no wider a range.
-
-    Retaining those that happen to cross within such a range would bias the mean towards it.
-    """
-    if all(crossing.status == "ok" for crossing in seeds.values()):
-        return set()
-    ranges = {}
+    """Return the replicates that neither cross nor cover `span`."""
+    undecided = set()
     for replicate, series in replicates.items():
-        finished_x = series.list_finished_x()
-        ranges[replicate] = min(finished_x, default=math.inf), max(finished_x, default=-math.inf)
-    too_narrow = {
-        (start, end)
-        for replicate, (start, end) in ranges.items()
-        if seeds[replicate].status != "ok" and (start > span[0] or end < span[1])
-    }
-    return {
-        replicate
-        for replicate, (start, end) in ranges.items()
-        if any(outer[0] <= start and end <= outer[1] for outer in too_narrow)
-    }
+        if seeds[replicate].status != "ok":
+            finished_x = series.list_finished_x()
+            if not finished_x or min(finished_x) > span[0] or max(finished_x) < span[1]:
+                undecided.add(replicate)
+    return undecided

@@ -68,10 +68,12 @@ def _fit_power_law(members: Members) -> Row:
         return {"curves": len(members)}
     values, transitions = [value for value, _ in members], [e.transition for _, e in members]
     x = np.log(values) - np.log(values).mean()
-    fit, seed_count = compute_contrast(transitions, (x / (x @ x)).tolist())
+    fit, seed_count, is_significant = compute_contrast(transitions, (x / (x @ x)).tolist())
     y = np.array([transition.overall.point for transition in transitions])
     row = {"start": values[0], "end": values[-1], "curves": len(y), "seeds": seed_count}
     row |= {"slope": fit.point, "k_at_start": math.exp(y.mean() + fit.point * x[0])}
     if len(y) > 2:
         row["lack_of_fit"] = math.exp(abs(y - y.mean() - fit.point * x).max())
-    return row if math.isnan(fit.low) else row | {"low": fit.low, "high": fit.high}
+    if math.isnan(fit.low):
+        return row
+    return row | {"low": fit.low, "high": fit.high, "significant": is_significant}

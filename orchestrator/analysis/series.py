@@ -21,6 +21,8 @@ class Point(NamedTuple):
     """The standard error of `position` from the test samples. It excludes training noise."""
     predicted: float
     """The position by predictions, which differs from `position` only for a method by risk."""
+    gain_fraction: float = math.nan
+    """On the generalising estimator's side, the part of its gain on `prior` that the model has."""
     replicate_count: int = 1
 
     @property
@@ -71,9 +73,11 @@ def average_series(replicates: Collection[Series]) -> Series:
     for x in sorted({*points_by_x, *reasons_by_x}):
         reasons = [reason for reason in reasons_by_x.get(x, ()) if reason != "unfinished"]
         if (count := len(points_by_x[x])) >= max(1, len(reasons)):
-            _, positions, errors, predicted, _ = zip(*points_by_x[x], strict=True)
-            sums = sum(positions), math.hypot(*errors), sum(predicted)
-            mean.points.append(Point(x, sums[0] / count, sums[1] / count, sums[2] / count, count))
+            _, positions, errors, predicted, gains, _ = zip(*points_by_x[x], strict=True)
+            known_gains = [gain for gain in gains if not math.isnan(gain)]
+            gain = sum(known_gains) / len(known_gains) if known_gains else math.nan
+            position, error = sum(positions) / count, math.hypot(*errors) / count
+            mean.points.append(Point(x, position, error, sum(predicted) / count, gain, count))
         else:
             mean.excluded[x] = max(reasons, key=reasons.count, default="unfinished")
     return mean

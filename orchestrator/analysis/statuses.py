@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from orchestrator.analysis.methods import REGIME_THRESHOLD
+from orchestrator.analysis.methods import MIN_GAIN_FRACTION, REGIME_THRESHOLD
 from orchestrator.analysis.series import Point, Series
 
 NEAR_OFFSET = 0.5 - REGIME_THRESHOLD
@@ -18,7 +18,7 @@ STATUS_DESCRIPTIONS = {
     "above_grid": "the curve has not reached the crossing at its last point",
     "in_between": "the curve reaches 1/2 but not both estimators: it is flat, or ends too soon",
     "non_monotone": "the curve crosses and returns, or seeds cross in opposite directions",
-    "not_learned": "the model is near neither estimator, and significantly worse than both",
+    "not_learned": "the model is near neither estimator, and worse than both",
     "partly_learned": "the model is near one estimator, and beyond that worse than both",
     "baselines_indistinguishable": "where the curve would cross, the two estimators are too close",
     "diverged": "the runs that would decide a seed's crossing diverged",
@@ -43,8 +43,11 @@ def _is_near(point: Point) -> bool:
     """Return whether the model is near an estimator.
 
     The predictions must agree: a constant excess risk over a shrinking gap between the estimators
-    moves the position by risk, although the model is unchanged.
+    moves the position by risk, although the model is unchanged. An underfitted model resembles the
+    generalising estimator on `train`, so it must also gain from the prompt on fresh functions.
     """
+    if point.gain_fraction < MIN_GAIN_FRACTION:
+        return False
     offsets = (get_side(point) * (value - 0.5) for value in (point.position, point.predicted))
     return min(offsets) >= NEAR_OFFSET and point.is_significant
 

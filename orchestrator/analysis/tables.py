@@ -8,12 +8,13 @@ from typing import Any
 
 import pyarrow as pa
 
+from orchestrator.analysis.batch_crossings import build_batch_crossing_rows
 from orchestrator.analysis.curves import find_curves
 from orchestrator.analysis.inputs import AnalysisInputs, AnalysisOptions, Row
+from orchestrator.analysis.nearest_steps import build_nearest_step_rows
 from orchestrator.analysis.notes import format_note
 from orchestrator.analysis.regimes import build_cell_tables
 from orchestrator.analysis.scaling import build_scaling_rows
-from orchestrator.analysis.training_time import build_batch_crossing_rows, build_nearest_step_rows
 from orchestrator.analysis.transitions import TransitionEstimate, estimate_curve
 from orchestrator.errors import UsageError
 from orchestrator.eval_spec import EvalSpec
@@ -132,4 +133,5 @@ def _build_transition_row(estimate: TransitionEstimate, note: str) -> Row:
 
 def _build_crossing_rows(estimate: TransitionEstimate) -> list[Row]:
     key = {"curve_id": estimate.curve.id, "method": estimate.method}
-    return [key | seed._asdict() | c.to_row() for seed, c in estimate.transition.seeds.items()]
+    seeds = estimate.transition.seeds | estimate.transition.failed_seeds
+    return [key | seed._asdict() | crossing.to_row() for seed, crossing in seeds.items()]

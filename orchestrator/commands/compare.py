@@ -7,6 +7,7 @@ from typing import Any
 
 from orchestrator.analysis.curves import Curve, find_curves
 from orchestrator.analysis.families import (
+    SIGNIFICANCE_LEVEL,
     compute_contrast,
     find_shared_settings,
     get_setting,
@@ -22,14 +23,18 @@ from orchestrator.report.formatting import format_setting
 from orchestrator.store.filesystem import Store
 from trainables.settings import format_choices, to_canonical_json
 
-_RESULT_KEYS = ("first", "second", "ratio", "low", "high", "seeds", "axis", "method", "note")
+_RESULT_KEYS = (
+    *("first", "second", "ratio", "low", "high", "significant"),
+    *("seeds", "comparisons", "axis", "method", "note"),
+)
 
 
 def compare_transitions(store: Store, by: str) -> list[Row]:
     """Return a row for each pair of curves that differ only in neighbouring values of `by`.
 
     A row has the keys of `_RESULT_KEYS` and the settings that both curves share. `ratio` is the
-    second curve's transition over the first's, and None unless both are `ok`.
+    second curve's transition over the first's, and None unless both are `ok`. `comparisons` is
+    the number of rows with an interval.
     """
     inputs = read_current_inputs(store)
     estimates = list(estimate_primary_transitions(inputs, find_curves(inputs)))
@@ -53,6 +58,8 @@ def compare_transitions(store: Store, by: str) -> list[Row]:
     if not rows:
         remedy = "list any setting that varies with it in `iclsweep analyze --ignore`"
         raise UsageError(f"--by: no two curves differ in {by!r} alone; {remedy}")
+    comparison_count = sum(row["low"] is not None for row in rows)
+    rows = [row | {"comparisons": comparison_count} for row in rows]
     columns = "task", "model", "k", "m", "l", "h", "epochs"
     return sorted(rows, key=lambda row: [get_sort_key(get_setting(row, c)) for c in columns])
 
@@ -83,13 +90,15 @@ def _build_row(*members: tuple[Any, TransitionEstimate]) -> Row:
         f"{format_setting(v)}: {s}" for v, s in zip(values, statuses, strict=True) if s != "ok"
     ]
     if not notes:
-        contrast, row["seeds"] = compute_contrast([first.transition, second.transition], [-1, 1])
-        bounds = contrast.to_row()
+        contrast = compute_contrast([first.transition, second.transition], [-1, 1])
+        bounds, row["seeds"] = contrast.crossing.to_row(), contrast.seed_count
         row |= {"ratio": bounds["point"], "low": bounds["low"], "high": bounds["high"]}
         if bounds["low"] is None:
             notes.append("an interval needs at least two seeds, with different pools")
-        elif row["seeds"] < 2:
-            notes.append("not paired: the curves have different seeds")
+        else:
+            row["significant"] = contrast.is_significant
+            if not contrast.seed_count:
+                notes.append("not paired: the curves have different seeds")
     if len({(e.method, e.lengths, e.curve.between) for e in estimates}) > 1:
         notes.append("the curves have different methods, prompt lengths or estimators")
     row["note"] = "; ".join(notes)
@@ -104,16 +113,22 @@ def print_comparisons(rows: Sequence[Row], by: str) -> None:
     configs = [{k: v for k, v in row.items() if k not in _RESULT_KEYS} for row in rows]
     keys = find_varying_keys(configs, pinned=("task", "m", "l", "h", "epochs"))
     note_columns = ["note"] if any(row["note"] for row in rows) else []
+    titles = f"ratio of {rows[0]['axis']}*", "90% interval", "significant", "seeds"
     print_truncated_table(
-        [*keys, by, f"ratio of {rows[0]['axis']}*", "90% interval", "seeds", *note_columns],
+        [*keys, by, *titles, *note_columns],
         [
             [
                 *(format_setting(row.get(key)) for key in keys),
                 " -> ".join(format_setting(row[key]) or "none" for key in ("first", "second")),
                 "" if row["ratio"] is None else f"{row['ratio']:#.4g}",
                 "" if row["low"] is None else f"{row['low']:#.4g} to {row['high']:#.4g}",
+                {None: "", False: "no", True: "yes"}[row["significant"]],
                 *(row[column] for column in ("seeds", *note_columns)),
             ]
             for row in rows
         ],
+    )
+    count, chance = rows[0]["comparisons"], f"{SIGNIFICANCE_LEVEL:.0%}"
+    print(
+        f"Comparisons: {count}. Without an effect, each is significant in up to {chance} of sweeps."
     )

@@ -6,6 +6,9 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from scipy.special import chdtri
+
+from orchestrator.analysis.methods import Z_90
 from orchestrator.analysis.replicates import Replicate, Transition, get_t_quantile
 from orchestrator.grid.transitions import RefineConfig
 
@@ -13,7 +16,9 @@ Cells = Collection[tuple[Replicate, float]]
 """The replicate and k of each cell."""
 
 MIN_SEEDS_TO_STOP = 5
-"""With fewer, stopping at the first narrow interval selects seeds that agree by chance."""
+VARIANCE_CONFIDENCE = 0.9
+"""Stopping at the first narrow interval selects seeds that agree by chance, so the target must
+hold for the upper bound on their variance at this confidence."""
 
 
 def propose_cells(
@@ -78,11 +83,24 @@ def _bisect_brackets(transition: Transition, threshold: float) -> set[tuple[Repl
     }
 
 
+def _compute_stopping_margin(transition: Transition) -> float:
+    """Return the noise margin at the upper bound on the seeds' variance. NaN for one seed."""
+    if (count := _count_pools(transition.seeds)) < 2:
+        return math.nan
+    standard_error = transition.overall.noise_margin / get_t_quantile(count)
+    return Z_90 * standard_error * math.sqrt((count - 1) / chdtri(count - 1, VARIANCE_CONFIDENCE))
+
+
 def is_target_reached(transition: Transition, config: RefineConfig) -> bool:
     assert config.target_ratio
-    overall = transition.overall
-    has_enough_seeds = _count_pools(transition.seeds) >= min(MIN_SEEDS_TO_STOP, config.max_seeds)
-    return has_enough_seeds and overall.high - overall.low <= math.log(config.target_ratio)
+    overall, count = transition.overall, _count_pools(transition.seeds)
+    if count < min(MIN_SEEDS_TO_STOP, config.max_seeds):
+        return False
+    # At `max_seeds` the seeds' variance did not decide their number.
+    is_last = count >= config.max_seeds
+    margin = overall.noise_margin if is_last else _compute_stopping_margin(transition)
+    width = sum(math.hypot(margin, error) for error in overall.interpolation_errors)
+    return width <= math.log(config.target_ratio)
 
 
 def _count_pools(replicates: Collection[Replicate]) -> int:
@@ -106,11 +124,12 @@ def _approach_target(
     count = _count_pools(transition.seeds)
     target_count = MIN_SEEDS_TO_STOP
     if count >= MIN_SEEDS_TO_STOP:
-        if interpolation_error >= max(margin, overall.noise_margin):
+        noise_margin = _compute_stopping_margin(transition)
+        if interpolation_error >= max(margin, noise_margin):
             return set()  # The brackets are consecutive integers, so seeds cannot help.
         # The variance of few seeds is uncertain, so go half-way to the predicted number.
         allowed_variance = max(margin**2 - interpolation_error**2, margin**2 / 4)
-        predicted = count * overall.noise_margin**2 / allowed_variance
+        predicted = count * noise_margin**2 / allowed_variance
         target_count = min(2 * count, max(count + 1, round((count + predicted) / 2)))
     first_seed = 1 + max(max(replicate) for replicate in k_values)
     seeds = range(first_seed, first_seed + min(target_count - count, free_seed_count))

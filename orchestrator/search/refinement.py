@@ -80,7 +80,7 @@ def _read_inputs(
     stored = AnalysisInputs.read(store)
     return replace(
         stored,
-        options=AnalysisOptions(**transitions),
+        options=replace(AnalysisOptions(**transitions), target_ratio=None),
         cells=[row for row in stored.cells if row["cell_id"] in known],
         unscored_cells=[row for row in stored.unscored_cells if row["cell_id"] in known],
         requested_specs={cell_id: request.eval_spec for cell_id, request in known.items()},

@@ -25,9 +25,11 @@ class Study:
     def __init__(self, space: Space, search: SearchConfig) -> None:
         import optuna
 
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
         sampler = optuna.samplers.TPESampler(seed=search.seed, n_startup_trials=search.together)
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.WARNING)  # `create_study` logs a random name.
         self._study = optuna.create_study(sampler=sampler, direction="minimize")
+        optuna.logging.set_verbosity(verbosity)
         self._space, self._batch_size = space, search.together
         self._random = random.Random(search.seed)
         size = math.prod(len(v) if isinstance(v, list) else math.inf for v in space.values())

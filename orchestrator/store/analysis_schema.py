@@ -25,6 +25,7 @@ TRANSITIONS = pa.schema(
         "width": FLOAT,
         "crossings": pa.list_(FLOAT),
         "lengths": pa.list_(INT),
+        "failed_seeds": INT,
     }
 )
 CROSSINGS = pa.schema(
@@ -45,9 +46,10 @@ _DISTANCE_RESULT = {
     **dict.fromkeys(("point", "low", "high"), FLOAT),
     "seeds": INT,
     "status": TEXT,
+    "note": TEXT,
 }
 NEAREST_STEPS = pa.schema({"curve_id": TEXT, **_DISTANCE_RESULT})
-BATCH_CROSSINGS = pa.schema({"first": INT, "second": INT, **_DISTANCE_RESULT, "note": TEXT})
+BATCH_CROSSINGS = pa.schema({"first": INT, "second": INT, **_DISTANCE_RESULT})
 
 _CELL = {"cell_id": TEXT, **SETTING_TYPES, "seed": INT, "config": TEXT, "distribution": TEXT}
 MIXTURES = pa.schema({**_CELL, "estimator": TEXT, "weight": FLOAT, "explained": FLOAT})
@@ -82,6 +84,7 @@ SCALING = pa.schema(
         "curves": INT,
         "seeds": INT,
         "censored": TEXT,
+        "significant": pa.bool_(),
     }
 )
 

@@ -1,4 +1,7 @@
+import functools
+import itertools
 import math
+import re
 
 import numpy as np
 import pandas as pd
@@ -8,6 +11,25 @@ from scipy.special import expit
 import orchestrator
 from orchestrator.analysis.frames import find_transitions
 from tests.support.environments import ROOT
+
+SCORES = [
+    *("risk", "memorising_risk", "generalising_risk"),
+    *("memorising_distance", "generalising_distance", "estimator_distance"),
+]
+REGRESSION_STORES = {
+    "tiny-diversity-threshold": ["batch_size"],
+    "tiny-mixture-map": ["epochs", "mlp_ratio"],
+    "tiny-mlp-regression": ["m"],
+    "tiny-task-diversity": ["m"],
+    "tiny-transient-ridge": ["epochs"],
+    "tiny-width": ["m"],
+}
+"""The settings that distinguish each store's curves."""
+STORES = REGRESSION_STORES | {
+    "capacity": ["m", "l", "h", "epochs"],
+    "norm-bias": ["epochs"],
+    "tiny-markov-mixtures": ["epochs"],
+}
 
 
 @pytest.fixture
@@ -44,10 +66,92 @@ def test_find_transitions_matches_analysis_of_published_store():
         assert actual[column].tolist() == pytest.approx(expected[column].tolist(), rel=tolerance)
 
 
+@functools.cache
+def load_recipe():
+    manual, namespace = (ROOT / "docs/reference/transitions.md").read_text(), {}
+    exec(
+        re.search(r"```python\n(import orchestrator\n+def read_scores.*?)```", manual, re.S)[1],
+        namespace,
+    )
+    return namespace["read_scores"]
+
+
+@pytest.mark.parametrize(("name", "by"), STORES.items())
+def test_find_transitions_from_scores_equals_analysis_of_store(name, by):
+    store = ROOT / "results/published" / name
+    transitions = orchestrator.load(store, "transitions")
+    frame = load_recipe()(store, *transitions.between[0].split(", "), by)
+    columns = [*by, "point", "low", "high", "seeds", "status", "width"]
+    for method, rows in transitions.groupby("method"):
+        tables = find_transitions(frame, by=by, method=method), rows
+        actual, expected = (table.sort_values(by, ignore_index=True)[columns] for table in tables)
+        pd.testing.assert_frame_equal(actual, expected, check_dtype=False, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "by"), REGRESSION_STORES.items())
+def test_positions_from_risks_accept_no_curve_that_store_refuses(name, by):
+    store = ROOT / "results/published" / name
+    blocks = load_recipe()(store, "memorization", "ridge", by).query("distribution == 'train'")
+    means = blocks.groupby([*by, "seed", "k"])[SCORES].agg(lambda rows: np.mean([*rows]))
+    gap = means.generalising_risk - means.memorising_risk
+    positions = ((means.risk - means.memorising_risk) / gap).to_frame("position")
+    accepted = orchestrator.load(store, "transitions", primary=True).query("status == 'ok'")[by]
+    actual = find_transitions(positions, by=by).query("status == 'ok'")[by]
+    assert len(actual.merge(accepted)) == len(actual)
+
+
 @pytest.mark.parametrize(("value", "status"), [(math.nan, "diverged"), (2, "partly_learned")])
-def test_find_transitions_explains_seed_without_valid_positions(frame, value, status):
-    frame.loc[(frame.seed == "c") & (frame.k > 16), "position"] = value
+def test_find_transitions_explains_seeds_without_valid_positions(frame, value, status):
+    frame.loc[(frame.seed != "a") & (frame.k > 16), "position"] = value
     assert find_transitions(frame[frame.optimizer.isna()]).status.tolist() == [status]
+
+
+def test_missing_row_is_noted_and_does_not_bias_point():
+    rows = itertools.product(range(2), zip((1, 8, 64, 512), (0, 0.49, 0.7, 1), strict=True))
+    frame = pd.DataFrame(
+        [("small", s, *row) for s, row in rows], columns=["size", "seed", "k", "position"]
+    )
+    expected = find_transitions(frame, by="size").point[0]
+    frame.loc[1, "size"] = "small "
+    actual = find_transitions(frame, by="size").iloc[0]
+    assert actual.point == pytest.approx(expected)
+    assert actual.note.endswith("seeds without the cells to decide: 0; cells left out: 1 missing")
+
+
+def test_tracker_export_equals_clean_frame(frame):
+    frame = frame.dropna().sort_index().rename(columns={"optimizer": "width"})
+    frame.loc[0, "position"] = math.nan
+    expected = find_transitions(frame, by="width")
+    assert list(expected.filter(like="width")) == ["width", "transition_width"]
+    export = frame.assign(position=frame.position.astype(object).fillna("NaN"), k=frame.k.map(str))
+    for indexed in (export.set_index(["width", "seed"], drop=d) for d in (False, True)):
+        assert find_transitions(indexed, by="width").equals(expected)
+
+
+@pytest.mark.parametrize("column", ["k", "seed"])
+def test_number_and_its_text_are_a_repeated_row(column):
+    frame = pd.DataFrame({"seed": 4, "k": 4, "position": [0.1, 0.9], column: [4, "4"]})
+    with pytest.raises(ValueError, match=r"several rows have seed=.*, k="):
+        find_transitions(frame)
+
+
+def test_scores_can_be_means_or_samples_and_nan_is_divergence():
+    w = np.tile([1, 0.9, 0.1, 0], 3)
+    values = (1 - w) ** 2, 0, 1, (1 - w) ** 2, w**2, 1
+    frame = pd.DataFrame({"seed": np.repeat([0, 1, 2], 4), "k": [1, 2, 4, 8] * 3})
+    frame = frame.assign(**dict(zip(SCORES, values, strict=True)))
+    frame.loc[frame.seed == 2, "risk"] = math.nan
+    (actual,) = find_transitions(frame).itertuples()
+    assert (actual.point, actual.failed_seeds) == (pytest.approx(8**0.5), 1)
+    samples = frame.assign(risk=[[risk] * 32 for risk in frame.risk])
+    assert find_transitions(samples).point[0] == pytest.approx(actual.point)
+    assert find_transitions(frame.assign(risk=math.nan)).status.tolist() == ["diverged"]
+    with pytest.raises(ValueError, match="lacks estimator_distance"):
+        find_transitions(frame.drop(columns="estimator_distance"))
+    with pytest.raises(ValueError, match="'risk' must have a number, or 16 or more"):
+        find_transitions(frame.assign(risk=[[1, 2]] * 12))
+    with pytest.raises(ValueError, match="'crossover' needs rows whose distribution is 'prior'"):
+        find_transitions(frame.assign(distribution="train"), method="crossover")
 
 
 def test_find_transitions_uses_optional_columns(frame):

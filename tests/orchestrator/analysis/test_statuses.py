@@ -1,5 +1,6 @@
 """Tests that a model that has not learned both estimators has no transition."""
 
+import math
 import shutil
 
 import numpy as np
@@ -9,7 +10,9 @@ import pytest
 import orchestrator
 from orchestrator.analysis.methods import (
     Comparison,
+    Position,
     compute_prediction_position,
+    exceeds_risk_margin,
     find_unlearned,
 )
 from orchestrator.analysis.replicates import estimate_transition
@@ -73,6 +76,41 @@ def test_small_excess_over_two_exact_estimators_is_learned_if_predictions_match_
     assert find_unlearned(shifted, train).tolist() == [False, True]
 
 
+@pytest.mark.parametrize("excess", [0.11, 0.12, 0.15])
+def test_fewer_samples_do_not_hide_excess_risk(excess):
+    """The margin at a risk of 1/2 is 0.11."""
+    rng, reference = np.random.default_rng(0), np.full((400, 16), 0.5)
+    for deviation in (0.01, 0.05, 0.2):
+        model_risk = reference + rng.normal(excess, deviation, reference.shape)
+        is_worse = exceeds_risk_margin(model_risk, reference, reference * np.nan)
+        assert is_worse.mean() > 0.9
+
+
+def test_classifier_at_chance_on_fresh_functions_has_no_transition(sweep, tmp_path):
+    sweep(
+        """
+        cells: {task: "tests.support.majority_task:Majority", lr: 0.01, k: [1, 2, 8, 32], m: 8,
+                l: 1, h: 2, epochs: 150, seed: [0, 1]}
+        evaluate: {samples: 256}
+        """
+    )
+    risks = orchestrator.load(tmp_path / "store", distribution="prior", estimator="model")
+    assert (
+        risks.groupby("k").risk.mean().min()
+        > risks.query("k == 32 and n_examples == 0").risk.min() - 0.02
+    )
+    assert "ok" not in set(orchestrator.load(tmp_path / "store", "transitions").status)
+
+
+@pytest.mark.parametrize(("gain", "status"), [(0.9, "ok"), (math.nan, "ok"), (0.3, "in_between")])
+def test_generalising_needs_gain_on_fresh_functions(gain, status):
+    keys = [(make_replicate(0), k) for k in (1, 2, 4, 8)]
+    position = Position(np.array([0, 0.2, 0.8, 1]), np.zeros(4))
+    gains = np.array([math.nan, math.nan, 0, gain])
+    replicates = build_series(keys, position, position, [False] * 4, gains)
+    assert estimate_transition(replicates, is_rising=True).overall.status == status
+
+
 def test_regression_after_ten_steps_has_no_transition(sweep, tmp_path):
     sweep(
         """
@@ -96,15 +134,24 @@ def analyze_published(name, tmp_path):
 
 def test_published_narrow_model_has_no_transition_by_any_method(tmp_path):
     transitions, fits = analyze_published("tiny-task-diversity", tmp_path)
-    assert set(transitions.query("m == 8").status) == {"partly_learned"}
-    assert set(transitions.query("m == 32 and primary").status) == {"ok"}
-    assert set(fits.start.dropna()) == {16}
+    assert set(transitions.query("m < 32").status) == {"partly_learned"}
+    (wide,) = transitions.query("m == 32 and primary").itertuples()
+    assert (wide.status, wide.note) == (
+        "ok",
+        "partly_learned at the longest prompt, n_examples = 7",
+    )
+    assert fits.slope.isna().all()
 
 
-def test_published_capacity_curves_are_ok_and_note_disagreement(tmp_path):
+def test_published_capacity_curves_are_ok_and_other_distribution_is_no_disagreement(tmp_path):
     transitions, _ = analyze_published("capacity", tmp_path)
     assert set(transitions.query("epochs >= 300").status) == {"ok"}
     assert (transitions.low.isna() == (transitions.seeds == 1)).all()
     assert set(transitions.query("primary").seeds) == {3}
-    notes = transitions.query("primary and m == 16 and l == 4 and h == 4").set_index("epochs").note
-    assert (notes[300], notes[100_000]) == ("", "disagrees with crossover (20.4)")
+    assert not transitions.note.str.contains("disagrees").any()
+
+
+def test_published_methods_on_one_distribution_can_disagree(tmp_path):
+    transitions, _ = analyze_published("tiny-markov-mixtures", tmp_path)
+    notes = transitions.query("epochs == 1600").set_index("method").note
+    assert "disagrees with risk_midpoint" in notes["mixture_weight"]

@@ -57,6 +57,7 @@ def test_scaling_recovers_power_law_and_lists_censored_curve(sweep, read_table, 
     expected = [["local", 1, 4], ["local", 4, 16], ["power_law", 1, 16]]
     assert fits[["fit", "start", "end"]].to_numpy().tolist() == expected
     assert ((fits.low < 0.5) & (fits.high > 0.5) & (fits.high - fits.low < 0.3)).all()
+    assert fits.significant.all()
     assert set(fits.censored) == {"m = 256: above_grid"}
     assert fits.m.isna().all()
     assert fits.iloc[-1].lack_of_fit < 1.02
@@ -121,7 +122,7 @@ def test_replicates_are_combinations_of_seeds(sweep, read_table, monkeypatch):
     assert len(read_table("crossings").groupby(["pool_seed", "init_seed"])) == 4
 
 
-def test_seed_that_diverges_above_transition_gives_its_status(sweep, read_table, monkeypatch):
+def test_seed_that_diverges_above_transition_is_counted_apart(sweep, read_table, monkeypatch):
     patch_mixture_model(monkeypatch, compute_sqrt_law_weight)
     sweep(GRID, "m=4", "k=[1, 2, 4]")
     sweep(GRID, "m=4", "seed=[0, 1]")
@@ -129,8 +130,18 @@ def test_seed_that_diverges_above_transition_gives_its_status(sweep, read_table,
     variants = "variants=[{seed: [0, 1]}, {seed: 2, k: [1, 2, 4]}, {seed: 2, k: [8, 16], lr: 1e38}]"
     sweep(GRID, "m=4", variants, "transitions.ignore=lr")
     (row,) = read_table("transitions").query("primary").itertuples()
-    assert row.status == "diverged"
-    assert row.note == "seeds: 2 ok, 1 diverged; cells left out: 2 diverged"
+    assert (row.status, row.seeds, row.failed_seeds) == ("ok", 2, 1)
+    assert row.note.endswith("(33%) that did not learn: 1 diverged; cells left out: 2 diverged")
+    statuses = read_table("crossings").query("method == 'risk_midpoint'").status
+    assert statuses.tolist() == ["ok", "ok", "diverged"]
+
+
+def test_note_names_zero_as_cause_of_censored_curve(sweep, read_table, monkeypatch):
+    patch_mixture_model(monkeypatch, lambda config: float(config["epochs"] > 0))
+    sweep(GRID, "m=4", "k=4", "seed=0", "epochs=[0, 1, 2]", "transitions.axis=epochs")
+    (row,) = read_table("transitions").query("primary").itertuples()
+    assert row.status == "below_grid"
+    assert "epochs = 0 is skipped, because the axis is logarithmic" in row.note
 
 
 def test_transitions_counts_diverged_and_missing_cells(sweep, read_table):

@@ -19,7 +19,7 @@ evaluate: {samples: 32, distributions: train}
 """
 
 
-def test_paired_ratio_resolves_transitions_whose_intervals_overlap(capsys):
+def test_paired_ratio_includes_interval_of_paired_t_test(capsys):
     rows = compare_transitions(open_store(CAPACITY), "epochs")
     assert [row["first"] for row in rows] == [100, 300, 900, 2700, 8100, 24300, 72900]
     crossings = orchestrator.load(CAPACITY, "crossings", method="risk_midpoint", m=16, l=4, h=4)
@@ -27,10 +27,14 @@ def test_paired_ratio_resolves_transitions_whose_intervals_overlap(capsys):
     low, high = stats.ttest_rel(points[100_000], points[72_900]).confidence_interval(0.9)
     actual = json.loads(json.dumps(rows, allow_nan=False))[-1]
     assert actual["ratio"] == pytest.approx(np.exp((low + high) / 2))
-    assert 1 < actual["low"] < np.exp(low) < np.exp(high) < actual["high"]
+    assert actual["low"] < np.exp(low) < np.exp(high) < actual["high"] < 1.15
+    assert [row["significant"] for row in rows] == [True] * 6 + [False]
     assert (actual["seeds"], actual["m"], "epochs" in actual) == (3, 16, False)
     print_comparisons(rows, "epochs")
-    assert "72,900 -> 100,000   1.044" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert "72,900 -> 100,000   1.044" in out
+    assert f"Comparisons: {actual['comparisons']}." in out
+    assert actual["comparisons"] == 7
 
 
 def test_one_shared_seed_gives_no_interval(sweep, tmp_path, monkeypatch):
@@ -42,7 +46,7 @@ def test_one_shared_seed_gives_no_interval(sweep, tmp_path, monkeypatch):
 
 def test_censored_curve_has_no_ratio():
     row = compare_transitions(open_store(CAPACITY.with_name("tiny-task-diversity")), "m")[0]
-    assert (row["ratio"], row["note"]) == (None, "8: partly_learned")
+    assert (row["ratio"], row["note"]) == (None, "8: partly_learned; 16: partly_learned")
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,9 @@ def test_format_1_store_supports_status_analyze_and_report(store):
         assert set(schema.names) <= set(orchestrator.load(store, table))
     stored = pd.read_parquet(store / "transitions")
     assert invoke_cli("analyze", store).exit_code == 0
-    assert pd.read_parquet(store / "transitions").status.tolist() == stored.status.tolist() != []
+    actual = pd.read_parquet(store / "transitions")
+    assert actual.method.tolist() == stored.method.tolist()
+    assert set(actual.status) == {"not_learned"}  # After 20 steps.
     assert invoke_cli("report", store).stdout == f"Report: {store}/report.html\n"
 
 
