@@ -82,12 +82,12 @@ class RayExecutor(ExitStack):
         if slow or cheap:
             from orchestrator.cluster.baseline_tasks import compute_on_cluster
 
-            yield from compute_on_cluster([*slow, *cheap], self._pool)
+            yield from compute_on_cluster([*slow, *cheap], self._pool, self.grid.fingerprints)
 
     def run_packs(self, scheduler: PackScheduler, store: Store, sweep: int) -> None:
         from orchestrator.cluster.tune_adapter import run_packs
 
-        run_packs(scheduler, self._pool, store, sweep)
+        run_packs(scheduler, self._pool, store, sweep, self.grid.fingerprints)
 
     @functools.cached_property
     def _gauges(self) -> "Gauges":

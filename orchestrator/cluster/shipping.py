@@ -6,7 +6,6 @@ files are read in place, or from an uploaded copy on a node that lacks them.
 
 import importlib.abc
 import importlib.machinery
-import importlib.util
 import logging
 import os
 import pickle
@@ -19,13 +18,13 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 import ray
 from ray import cloudpickle
 
-from orchestrator.grid.plug_in_modules import find_references
+from orchestrator.grid.module_changes import SnapshotLoader
+from orchestrator.grid.plug_in_modules import find_references, read_imported_source
 from orchestrator.store.layout import FORMAT_FILE
 from trainables.ops.backend import BACKEND_VARIABLE
 
@@ -69,17 +68,6 @@ def _find_import_root(module_name: str) -> Path | None:
     return None if is_installed or depth >= len(path.parents) else path.parents[depth]
 
 
-class _SnapshotLoader(importlib.machinery.SourceFileLoader):
-    """Compiles the given source, whatever the module's file or cached bytecode contains."""
-
-    def __init__(self, name: str, path: Path, source: bytes) -> None:
-        super().__init__(name, str(path))
-        self.source = source
-
-    def get_code(self, fullname: str) -> CodeType:
-        return self.source_to_code(self.source, self.path)
-
-
 class PlugInDirectory(importlib.abc.MetaPathFinder):
     """A snapshot of a directory that contains plug-ins. On a worker, it imports their modules."""
 
@@ -93,7 +81,7 @@ class PlugInDirectory(importlib.abc.MetaPathFinder):
             and _find_import_root(name) == root
             and Path(file).is_file()
         }
-        self.sources = {path: (root / path).read_bytes() for path in self.module_paths.values()}
+        self.sources = {p: read_imported_source(root / p) for p in self.module_paths.values()}
         paths = self._select_files(grid_text) if uploads_files else []
         self.files = {path.relative_to(root): path.read_bytes() for path in paths}
 
@@ -148,8 +136,7 @@ class PlugInDirectory(importlib.abc.MetaPathFinder):
         if fullname not in self.module_paths:
             return None
         path = self.module_paths[fullname]
-        loader = _SnapshotLoader(fullname, self.root / path, self.sources[path])
-        return importlib.util.spec_from_file_location(fullname, loader.path, loader=loader)
+        return SnapshotLoader(fullname, self.root / path, self.sources[path]).build_spec()
 
 
 _installed_ids: set[str] = set()

@@ -26,7 +26,9 @@ from orchestrator.execution.messages import TrialProgress, request_pause, write_
 from orchestrator.execution.scheduler import PackScheduler
 from orchestrator.execution.trial import TrialRunner
 from orchestrator.planning import gpu_calibration
+from orchestrator.planning.versions import generate_probes
 from orchestrator.store.filesystem import Store
+from trainables.checks.fingerprint_cache import FingerprintCache, PlugInMismatchError
 
 REPORT_SECONDS = 2.0
 _MIN_SECONDS_FOR_PROCESS = 300.0
@@ -71,6 +73,7 @@ class PackTrial(tune.Trainable):
     def setup(self, config: dict[str, Any], **arguments: Any) -> None:
         self.environment: DriverEnvironment = arguments["environment"]
         self.store, self.sweep = arguments["handle"].open(), arguments["sweep"]
+        self.fingerprints = FingerprintCache()
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -83,7 +86,8 @@ class PackTrial(tune.Trainable):
         torch.set_num_threads(max(1, int(config["cpus"])))  # Overrides OMP_NUM_THREADS.
         # Ray has restricted CUDA_VISIBLE_DEVICES to the assigned GPU.
         device = gpu_calibration.acquire_gpu(config["gpu"]) if config["gpu"] else "cpu"
-        trial = TrialRunner(self.store, config["packs"], self.sweep, device, config["is_warm_up"])
+        arguments = self.store, config["packs"], self.sweep, device, config["is_warm_up"]
+        trial = TrialRunner(*arguments, fingerprints=self.fingerprints)
         self.iterator = trial.run_packs()
         return trial
 
@@ -117,6 +121,8 @@ class PackTrial(tune.Trainable):
             progress = TrialProgress(outcome="interrupted", cause=str(error))
             reports = dict.fromkeys(self.config["packs"], progress)
             is_done, self.has_failed = False, True
+        except PlugInMismatchError as error:
+            return {"error": f"{nodes.describe_current_node()}: {error}"}
         except Exception:  # The runner handles the errors of training, so a retry would not help.
             return {"error": nodes.describe_setup_error(traceback.format_exc())}
         if is_done:
@@ -129,9 +135,12 @@ class PackTrial(tune.Trainable):
 
 
 class _PackSearcher(Searcher):
-    def __init__(self, scheduler: PackScheduler, pool: NodePool, store: Store) -> None:
+    def __init__(
+        self, scheduler: PackScheduler, pool: NodePool, store: Store, fingerprints: FingerprintCache
+    ) -> None:
         super().__init__()
         self.scheduler, self.pool, self.store = scheduler, pool, store
+        self.fingerprints = fingerprints
 
     def suggest(self, trial_id: str) -> dict[str, Any] | None:
         numbers = self.scheduler.dequeue_trial()
@@ -139,7 +148,9 @@ class _PackSearcher(Searcher):
             return None
         packs = [self.scheduler.running[number].pack for number in numbers]
         for number, pack in zip(numbers, packs, strict=True):
-            write_pack_spec(self.store, number, pack.segments)
+            probes = generate_probes(r for segment in pack.segments for r in segment.requests)
+            expectations = self.fingerprints.build_expectations(probes)
+            write_pack_spec(self.store, number, pack.segments, expectations)
         pack = max(packs, key=lambda pack: pack.seconds)
         min_seconds = (
             _MIN_GPU_SECONDS_FOR_PROCESS if pack.gpu_fraction else _MIN_SECONDS_FOR_PROCESS
@@ -166,9 +177,9 @@ class _PackSearcher(Searcher):
 class _PackSearchGenerator(SearchGenerator):
     """Unlike `SearchGenerator`, it can produce more trials after it has reported being finished."""
 
-    def __init__(self, scheduler: PackScheduler, pool: NodePool, store: Store) -> None:
-        super().__init__(_PackSearcher(scheduler, pool, store))
-        self.scheduler = scheduler
+    def __init__(self, searcher: _PackSearcher) -> None:
+        super().__init__(searcher)
+        self.scheduler = searcher.scheduler
 
     def is_finished(self) -> bool:
         return self.scheduler.is_empty
@@ -241,7 +252,13 @@ class _ProgressCallback(tune.Callback):
             raise self.error
 
 
-def _run_tune(scheduler: PackScheduler, pool: NodePool, store: Store, sweep: int) -> None:
+def _run_tune(
+    scheduler: PackScheduler,
+    pool: NodePool,
+    store: Store,
+    sweep: int,
+    fingerprints: FingerprintCache,
+) -> None:
     arguments = {"handle": nodes.StoreHandle(store), "environment": ray.get(pool.environment)}
     trainable = tune.with_parameters(PackTrial, sweep=sweep, **arguments)
     trainable.__qualname__ = PackTrial.__name__  # The dashboard shows it.
@@ -249,7 +266,7 @@ def _run_tune(scheduler: PackScheduler, pool: NodePool, store: Store, sweep: int
         tune.run(
             trainable,
             name=f"sweep-{sweep}-{time.time_ns()}",
-            search_alg=_PackSearchGenerator(scheduler, pool, store),
+            search_alg=_PackSearchGenerator(_PackSearcher(scheduler, pool, store, fingerprints)),
             num_samples=-1,
             callbacks=[_ProgressCallback(scheduler, pool, store)],
             reuse_actors=True,
@@ -262,14 +279,20 @@ def _run_tune(scheduler: PackScheduler, pool: NodePool, store: Store, sweep: int
         )
 
 
-def run_packs(scheduler: PackScheduler, pool: NodePool, store: Store, sweep: int) -> None:
+def run_packs(
+    scheduler: PackScheduler,
+    pool: NodePool,
+    store: Store,
+    sweep: int,
+    fingerprints: FingerprintCache,
+) -> None:
     tune_log = logging.getLogger("ray.tune")
     with override_ray_variables(_TUNE_VARIABLES), compat.patch_tune(), ExitStack() as stack:
         stack.callback(tune_log.setLevel, tune_log.level)
         tune_log.setLevel(logging.CRITICAL)
         while not scheduler.is_empty:
             try:
-                _run_tune(scheduler, pool, store, sweep)
+                _run_tune(scheduler, pool, store, sweep, fingerprints)
             except _StaleRequestsError:
                 scheduler.requeue_unstarted()
                 request = scheduler.is_on_gpu, scheduler.count_target_devices()

@@ -2,7 +2,7 @@
 
 from orchestrator.commands.check import report_collisions, require_sound_plug_ins
 from orchestrator.grid.expansion import Grid
-from orchestrator.planning.versions import list_plug_in_kinds, pin_versions
+from orchestrator.planning.versions import list_plug_ins, pin_versions
 from orchestrator.store.filesystem import Store
 from orchestrator.store.fingerprints import FingerprintIndex
 from orchestrator.store.layout import create_store
@@ -11,13 +11,15 @@ from orchestrator.store.lease import TABLE_LEASE, acquire_lease
 
 def prepare_store(grid: Grid, store: Store) -> Grid:
     """Check the plug-ins, create the store, and return `grid` with the plug-ins' versions."""
-    if not list_plug_in_kinds(grid):
+    if not (plug_ins := list_plug_ins(grid)):
         create_store(store)
         return grid
+    for plug_in in plug_ins:  # Before a check runs any code, and so fills its caches.
+        grid.fingerprints.get_code(plug_in)
     require_sound_plug_ins(grid)
     report_collisions(grid)
     create_store(store)
     with acquire_lease(store, TABLE_LEASE) as leased:
-        grid = pin_versions(grid, index := FingerprintIndex(leased))
+        grid = pin_versions(grid, index := FingerprintIndex(leased, grid.fingerprints))
         index.save_records()
     return grid

@@ -19,6 +19,8 @@ from orchestrator.store.filesystem import Store
 from orchestrator.store.layout import RUNNING
 from orchestrator.store.schema import MODEL
 from trainables.cell import Cell
+from trainables.checks.fingerprint import Probe
+from trainables.checks.fingerprint_cache import Expectation, FingerprintCache
 
 
 def _get_spec_path(number: int) -> str:
@@ -29,19 +31,30 @@ def _get_pause_path(number: int) -> str:
     return f"{RUNNING}/pause-{number}"
 
 
-def write_pack_spec(store: Store, number: int, segments: Sequence[RunSegment]) -> None:
+def write_pack_spec(
+    store: Store,
+    number: int,
+    segments: Sequence[RunSegment],
+    expectations: Sequence[Expectation] = (),
+) -> None:
+    """`expectations` are the driver's fingerprints, for a trial in another process."""
     entries = [
         ([(r.cell.config, r.eval_spec.text) for r in s.requests], s.start_step, s.stop_step)
         for s in segments
     ]
+    checks = [(p.subject.kind, p.to_dict(), code, outputs) for p, code, outputs in expectations]
     store.remove(_get_pause_path(number))  # An earlier stage has used this number.
-    store.write(_get_spec_path(number), json.dumps(entries).encode(), is_durable=False)
+    store.write(_get_spec_path(number), json.dumps([entries, checks]).encode(), is_durable=False)
 
 
-def read_pack_spec(store: Store, number: int) -> list[RunSegment]:
+def read_pack_spec(store: Store, number: int, fingerprints: FingerprintCache) -> list[RunSegment]:
+    """Return the segments, or raise `PlugInMismatchError` if the driver has other plug-ins."""
     store.verify_lease()  # Raises on a node that does not share the store.
-    entries = json.loads(store.read(_get_spec_path(number)))
+    entries, checks = json.loads(store.read(_get_spec_path(number)))
     store.remove(_get_spec_path(number))
+    fingerprints.verify_expectations(
+        [Expectation(Probe.from_dict(kind, values), *rest) for kind, values, *rest in checks]
+    )
     return [
         RunSegment([CellRequest(Cell.from_config(c), EvalSpec.parse(s)) for c, s in cells], *steps)
         for cells, *steps in entries

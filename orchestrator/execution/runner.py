@@ -33,6 +33,7 @@ from orchestrator.store.filesystem import Store
 from orchestrator.store.layout import get_state_path
 from orchestrator.store.staging import write_staged_rows
 from orchestrator.store.tensors import load_snapshot, load_tensors, save_snapshot, save_tensors
+from trainables.checks.fingerprint_cache import FingerprintCache
 from trainables.evaluation import ModelBatch, get_cells_per_batch
 from trainables.ops.transfer import HostCopy
 from trainables.training.early_stopping import EarlyStopper, compute_validation_risks
@@ -71,15 +72,16 @@ class PackRunner:
         raises_errors: bool = False,
         is_warm_up: bool = False,
         is_shared: bool = False,
+        fingerprints: FingerprintCache | None = None,
     ) -> None:
         """`raises_errors` lets an exception reach a debugger, instead of failing the cells.
 
         A warm-up pauses once its kernels are compiled and its step is captured. `is_shared` says
-        that other packs run in this process.
+        that other packs run in this process. `fingerprints` are those of its earlier packs.
         """
         self.raises_errors, self.is_warm_up, self.is_shared = raises_errors, is_warm_up, is_shared
         self.store, self.number, self.sweep = store, number, sweep
-        self.device = torch.device(device)
+        self.device, self.fingerprints = torch.device(device), fingerprints or FingerprintCache()
         self.is_asynchronous = self.device.type in ASYNCHRONOUS_DEVICES
         self.writer = StoreWriter(self.is_asynchronous)
         self.runs: list[_Run] = []
@@ -140,7 +142,7 @@ class PackRunner:
         self.progress.outcome, self.progress.cause = outcome, cause
 
     def _read_pack_spec(self) -> None:
-        segments = read_pack_spec(self.store, self.number)
+        segments = read_pack_spec(self.store, self.number, self.fingerprints)
         self.start_step = segments[0].start_step
         self.step = self.start_step or 0
         self.runs = [

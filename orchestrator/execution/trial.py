@@ -11,6 +11,7 @@ import torch
 from orchestrator.execution.messages import TrialProgress
 from orchestrator.execution.runner import PackRunner
 from orchestrator.store.filesystem import Store
+from trainables.checks.fingerprint_cache import FingerprintCache
 
 _MAX_QUEUED_CHUNKS = 6
 """For each pack. With more, a pack's wait for its own results would let other queues run empty."""
@@ -55,12 +56,11 @@ class TrialRunner:
         device: str,
         is_warm_up: bool = False,
         raises_errors: bool = False,
+        fingerprints: FingerprintCache | None = None,
     ) -> None:
         """`numbers` are those of the packs. `PackRunner` describes the options."""
-        options = {"is_warm_up": is_warm_up, "is_shared": len(numbers) > 1}
-        self.runners = [
-            PackRunner(store, number, sweep, device, raises_errors, **options) for number in numbers
-        ]
+        options = raises_errors, is_warm_up, len(numbers) > 1, fingerprints
+        self.runners = [PackRunner(store, number, sweep, device, *options) for number in numbers]
         self._unreported = list(self.runners)
 
     def run_packs(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ from orchestrator.eval_spec import EvalSpec
 from orchestrator.grid.axes import MAX_CELLS, generate_values, is_generator
 from orchestrator.grid.config import GridConfig
 from orchestrator.grid.parsing import format_yaml
-from orchestrator.grid.plug_in_modules import prepare_imports
+from orchestrator.grid.plug_in_modules import prepare_imports, record_imports
 from orchestrator.grid.report import ReportConfig, validate_labels
 from orchestrator.grid.resources import ResourcesConfig
 from orchestrator.grid.source import GridSource, find_grid, read_source
@@ -24,6 +24,7 @@ from trainables.training_settings import Training
 if TYPE_CHECKING:
     from orchestrator.grid.search import SearchPlan
     from trainables.cell import Cell
+    from trainables.checks.fingerprint_cache import FingerprintCache
 
 
 _Axes = dict[str, list[Any]]
@@ -45,6 +46,8 @@ class Grid:
     refine: RefineConfig | None
     report: ReportConfig
     source: GridSource
+    fingerprints: "FingerprintCache"
+    """Those of its plug-ins in this process. The store records them, and workers verify them."""
 
 
 type ParseHook = Callable[[str, GridSource], None]
@@ -62,7 +65,10 @@ def read_grid(
     else:
         source = read_source(find_grid(os.fspath(grid)), overrides)
     prepare_imports(source.directory, repr(source.data))
-    return expand_grid(source, on_parsed)
+    try:
+        return expand_grid(source, on_parsed)
+    finally:
+        record_imports()
 
 
 def expand_grid(source: GridSource, on_parsed: ParseHook | None = None) -> Grid:
@@ -83,6 +89,7 @@ def expand_grid(source: GridSource, on_parsed: ParseHook | None = None) -> Grid:
         from orchestrator.grid.analysis_options import resolve_transitions, validate_refinement
         from orchestrator.grid.evaluation import resolve_eval_specs
         from orchestrator.grid.search import resolve_search
+        from trainables.checks.fingerprint_cache import FingerprintCache
 
         cells = list({cell.id: cell for v in variants for cell in _generate_cells(*v)}.values())
         eval_specs = resolve_eval_specs(config.evaluate, cells)
@@ -95,7 +102,7 @@ def expand_grid(source: GridSource, on_parsed: ParseHook | None = None) -> Grid:
     except SettingError as error:
         raise source.locate_error(error) from None
     sections = transitions, config.resources, search, config.refine, config.report
-    return Grid(config.name, requests, *sections, source)
+    return Grid(config.name, requests, *sections, source, FingerprintCache())
 
 
 def _generate_variant_axes(config: GridConfig) -> Iterator[tuple[_Axes, dict[str, SettingPath]]]:

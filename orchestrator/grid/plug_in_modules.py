@@ -9,10 +9,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 
 import psutil
 
 from orchestrator.errors import UsageError
+from orchestrator.grid.module_changes import prepare_unloading, require_unloaded_modules_unchanged
 
 _REFERENCE = re.compile(r"\b([^\W\d][\w.]*?)(?:\.py)?:([^\W\d]\w*)")
 _OWN_PACKAGES = ("orchestrator", "trainables")
@@ -20,6 +22,8 @@ _OWN_PACKAGES = ("orchestrator", "trainables")
 _imported_sources: dict[str, dict[Path, bytes]] = {}
 """By top-level name: the files of the modules that earlier grids in this process used."""
 _added_directories: list[str] = []
+_import_specs: dict[str, importlib.machinery.ModuleSpec | None] = {}
+"""The specs of those modules. `importlib.reload` replaces a module's spec."""
 
 
 def find_references(text: str) -> list[tuple[str, str]]:
@@ -35,7 +39,8 @@ def prepare_imports(directory: Path, grid_text: str) -> None:
     """Put `directory` on `sys.path`, and unload modules whose files have since been edited.
 
     Raises:
-        UsageError: A module that the grid needs has the name of another importable module.
+        UsageError: A module that the grid needs has the name of another importable module, or a
+            change that the caller has made to a module would be lost.
     """
     while _added_directories:
         if (previous := _added_directories.pop()) in sys.path:
@@ -45,6 +50,8 @@ def prepare_imports(directory: Path, grid_text: str) -> None:
         _added_directories.append(str(directory))
     importlib.invalidate_caches()
     sources = dict(_find_sources(directory, grid_text))
+    require_unloaded_modules_unchanged()
+    _forget_reloaded_modules()
     # An unchanged module may hold references to an edited one, so all are unloaded together.
     if any(itertools.starmap(_is_stale, sources.items())):
         _unload_modules(_imported_sources | sources)
@@ -59,6 +66,38 @@ def prepare_imports(directory: Path, grid_text: str) -> None:
     _imported_sources.update(sources)
 
 
+def record_imports() -> None:
+    """Record which imports the sources of `prepare_imports` belong to."""
+    _import_specs.clear()
+    _import_specs.update(
+        {n: module.__spec__ for n, module in _list_modules(_imported_sources).items()}
+    )
+
+
+def read_imported_source(path: Path) -> bytes:
+    """Return a file's content as of `prepare_imports`, if that has read it."""
+    resolved = path.resolve()
+    contents = (files[resolved] for files in _imported_sources.values() if resolved in files)
+    return next(contents, None) or path.read_bytes()
+
+
+def _list_modules(sources: dict[str, dict[Path, bytes]]) -> dict[str, ModuleType]:
+    paths = {path for files in (*sources.values(), *_imported_sources.values()) for path in files}
+    return {
+        name: module
+        for name, module in list(sys.modules.items())
+        if name.partition(".")[0] in sources
+        and (_get_path(name) in paths or not _get_path(name).is_file())
+    }
+
+
+def _forget_reloaded_modules() -> None:
+    """The source that the caller has reloaded a module from is unknown."""
+    for name, spec in _import_specs.items():
+        if getattr(sys.modules.get(name), "__spec__", spec) is not spec:
+            _imported_sources.pop(name.partition(".")[0], None)
+
+
 def _get_path(module_name: str) -> Path:
     return Path(getattr(sys.modules.get(module_name), "__file__", None) or "").resolve()
 
@@ -71,11 +110,14 @@ def _is_stale(name: str, files: dict[Path, bytes]) -> bool:
 
 
 def _unload_modules(sources: dict[str, dict[Path, bytes]]) -> None:
-    paths = {path for files in (*sources.values(), *_imported_sources.values()) for path in files}
-    for name in [name for name in sys.modules if name.partition(".")[0] in sources]:
-        if _get_path(name) in paths or not _get_path(name).is_file():
-            del sys.modules[name]
-    for path in paths:
+    files: dict[Path, bytes] = {}
+    for group in (*sources.values(), *_imported_sources.values()):  # Earlier contents prevail.
+        files |= group
+    paths = {name: _get_path(name) for name in _list_modules(sources)}
+    prepare_unloading({name: files[path] for name, path in paths.items() if path in files})
+    for name in _list_modules(sources):
+        del sys.modules[name]
+    for path in files:
         with suppress(OSError):  # Bytecode is validated only by size and by seconds of mtime.
             Path(importlib.util.cache_from_source(str(path))).unlink()
 

@@ -121,7 +121,9 @@ def _merge_with_stored(
             return False
         is_same_version = component.spec == spec
         return not component.is_plug_in or (
-            is_same_version and bool(fingerprints.compare_code(component))
+            is_same_version
+            and not fingerprints.list_edits(component)
+            and bool(fingerprints.compare_code(component))
         )
 
     if stored is not None and not covers_spec(requested, stored):

@@ -3,13 +3,14 @@
 import functools
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from orchestrator.eval_spec import EvalSpec
 from orchestrator.grid.evaluation import build_baseline_entry
 from orchestrator.grid.expansion import CellRequest, Grid
+from orchestrator.grid.module_changes import require_model_unchanged
 from orchestrator.grid.search import list_test_values
 from orchestrator.planning.recomputation import list_stored_versions, reproduces_results
 from orchestrator.store.fingerprints import FingerprintIndex
@@ -18,6 +19,7 @@ from trainables.checks.fingerprint import Probe
 from trainables.component import Component, SpecComponent
 from trainables.estimators.base import Estimator
 from trainables.metrics.base import Metric
+from trainables.models.module import ModuleModel
 
 _KINDS = ("task", "model", "optimizer", "estimator", "metric")
 """A plug-in's outputs depend only on components of earlier kinds."""
@@ -25,8 +27,8 @@ _KINDS = ("task", "model", "optimizer", "estimator", "metric")
 log = logging.getLogger(__name__)
 
 
-def list_plug_in_kinds(grid: Grid) -> list[str]:
-    """Return the kinds of the grid's plug-ins, in the order of `_KINDS`."""
+def list_plug_ins(grid: Grid) -> list[Component]:
+    """Return one component of each plug-in class of the grid, in the order of `_KINDS`."""
     # Cells share these objects, whose addresses are faster to compare than their settings.
     components = {
         id(component): component
@@ -36,15 +38,20 @@ def list_plug_in_kinds(grid: Grid) -> list[str]:
     specs = {id(request.eval_spec): request.eval_spec for request in grid.requests}.values()
     scorers = (scorer for spec in specs for scorer in _list_plug_in_scorers(spec))
     searched = (estimator for estimator, _ in grid.search.baselines)
-    kinds = {c.kind for c in (*components.values(), *scorers, *searched) if c.is_plug_in}
-    return [kind for kind in _KINDS if kind in kinds]
+    by_class = {type(c): c for c in (*components.values(), *scorers, *searched)}
+    return [c for kind in _KINDS for c in by_class.values() if c.kind == kind and c.is_plug_in]
 
 
 def pin_versions(grid: Grid, index: FingerprintIndex) -> Grid:
     """Return `grid` with each plug-in's full version. New fingerprints are added to `index`."""
-    for kind in list_plug_in_kinds(grid):
+    plug_ins = list_plug_ins(grid)
+    for plug_in in plug_ins:  # Before a probe runs any code, and so fills its caches.
+        code = index.current.get_code(plug_in)
+        if isinstance(plug_in, ModuleModel):
+            require_model_unchanged(plug_in, code)
+    for kind in dict.fromkeys(plug_in.kind for plug_in in plug_ins):
         probes_by_name: dict[str, dict[str, Probe]] = defaultdict(dict)
-        for probe in _generate_probes(grid):
+        for probe in generate_probes(grid.requests, _list_searched_estimators(grid)):
             if probe.subject.kind == kind:
                 probes_by_name[probe.subject.name][probe.key] = probe
         for probes in probes_by_name.values():
@@ -54,19 +61,24 @@ def pin_versions(grid: Grid, index: FingerprintIndex) -> Grid:
     return grid
 
 
-def _generate_probes(grid: Grid) -> Iterator[Probe]:
-    """Yield the uses of the grid's plug-ins, with repetitions."""
-    uses = {
-        (r.cell.task, r.cell.model, r.cell.optimizer, r.cell.training.k, r.eval_spec): r
-        for r in grid.requests
-    }
-    list_scorers = functools.cache(_list_plug_in_scorers)
-    searched = [
+def _list_searched_estimators(grid: Grid) -> list[Estimator]:
+    return [
         Estimator.from_spec(estimator.spec | {key: value})
         for estimator, space in grid.search.baselines
         for key, values in space.items()
         for value in list_test_values(values)
     ]
+
+
+def generate_probes(
+    requests: Iterable[CellRequest], searched: Sequence[Estimator] = ()
+) -> Iterator[Probe]:
+    """Yield the uses of plug-ins by `requests` and by a search, with repetitions."""
+    uses = {
+        (r.cell.task, r.cell.model, r.cell.optimizer, r.cell.training.k, r.eval_spec): r
+        for r in requests
+    }
+    list_scorers = functools.cache(_list_plug_in_scorers)
     for request in uses.values():
         cell, spec = request.cell, request.eval_spec
         applicable = (estimator for estimator in searched if estimator.applies_to(cell.task))
@@ -74,6 +86,8 @@ def _generate_probes(grid: Grid) -> Iterator[Probe]:
             if component.is_plug_in:
                 distributions = {"train", *(spec.lengths if component is cell.task else ())}
                 yield from (Probe(component, cell, name) for name in sorted(distributions))
+        if cell.optimizer.is_plug_in:
+            yield Probe(cell.optimizer, cell, uses_model_shapes=True)
 
 
 def _list_plug_in_scorers(spec: EvalSpec) -> list[SpecComponent]:
@@ -83,29 +97,48 @@ def _list_plug_in_scorers(spec: EvalSpec) -> list[SpecComponent]:
 
 
 def _select_version(grid: Grid, index: FingerprintIndex, probes: Sequence[Probe]) -> Component:
-    """Return the subject of `probes` at the version that computed the same, or at a new one."""
+    """Return the subject of `probes` at the version with the same code, or at a new one."""
     subject = probes[0].subject
     recorded = list(map(subject.with_version, reversed(index.list_versions(subject))))
-    verdicts = [index.compare_code(candidate, probes) for candidate in recorded]
-    if True in verdicts:
-        return recorded[verdicts.index(True)]
+    for candidate in recorded:
+        if index.list_edits(candidate) == [] and index.compare_code(candidate, probes) is not False:
+            return candidate
+    matching, uncompared = (
+        [candidate for candidate in recorded if index.compare_code(candidate, probes) is verdict]
+        for verdict in (True, None)
+    )
+    if _can_decide_without_code(index, matching):
+        return matching[0]
     # Format 1 has no fingerprints, so its results are recomputed instead.
     stored_versions = list_stored_versions(index.store, subject)
-    for version in sorted({subject.full_version, *stored_versions}):
+    for version in () if matching else sorted({subject.full_version, *stored_versions}):
         if version not in index.list_versions(subject):
             candidate = subject.with_version(version)
             requests = _apply_version(grid, candidate).requests
             verdict = reproduces_results(index.store, candidate, requests)
             if verdict or (verdict is None and version not in stored_versions):
                 return candidate
-    if None in verdicts:
-        return recorded[verdicts.index(None)]
+    if not matching and _can_decide_without_code(index, uncompared):
+        return uncompared[0]
     versions = (*stored_versions, *index.list_versions(subject), subject.full_version)
     edit = 1 + max(int(version.partition(".")[2] or 0) for version in versions)
     pinned = subject.with_version(f"{subject.version}.{edit}")
-    message = "%s does not reproduce its stored results. They are kept; new ones have version %s."
-    log.warning(message, subject.name, pinned.full_version)
+    cause = "does not reproduce its stored results"
+    if edits := next(filter(None, map(index.list_edits, matching or recorded[:1])), None):
+        cause = f"has changed in {', '.join(edits)}"
+    message = "%s %s. Stored results are kept; new ones have version %s."
+    log.warning(message, subject.name, cause, pinned.full_version)
     return pinned
+
+
+def _can_decide_without_code(index: FingerprintIndex, candidates: Sequence[Component]) -> bool:
+    """Return whether to reuse the first of the versions that the outputs do not rule out.
+
+    A store may have recorded no code, or only that of another Python version.
+    """
+    if len(candidates) == 1:
+        return not index.list_edits(candidates[0])
+    return bool(candidates) and not any(map(index.has_code_record, candidates))
 
 
 def _apply_version(grid: Grid, pinned: Component) -> Grid:

@@ -10,44 +10,72 @@ from pydantic import TypeAdapter
 from orchestrator.errors import MissingFileError
 from orchestrator.store.filesystem import Store
 from orchestrator.store.layout import FINGERPRINTS
-from trainables.checks.fingerprint import Fingerprint, Probe, is_same_fingerprint
+from trainables.checks.code_fingerprint import PYTHON_VERSION
+from trainables.checks.fingerprint import Fingerprint, Probe, list_differences
+from trainables.checks.fingerprint_cache import FingerprintCache
 from trainables.component import Component
 from trainables.settings import compute_digest
 
 _Records = dict[str, dict[str, tuple[dict[str, Any], Fingerprint]]]
 """By full version and probe key: the probe and its fingerprint."""
+_CodeRecords = dict[str, dict[str, Fingerprint]]
+"""By full version and Python version: the fingerprint of the code."""
+
+
+def _get_path(component: Component, suffix: str = "") -> str:
+    digest = compute_digest([component.kind, component.name, component.version])
+    return f"{FINGERPRINTS}/{digest}{suffix}.json"
+
+
+def _get_code_path(component: Component) -> str:
+    return _get_path(component, "-code")
 
 
 class FingerprintIndex:
     """Compares the code that is imported now with a store's records."""
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
-        self._records: dict[str, _Records] = {}
-        self._current: dict[tuple[str, str], Fingerprint] = {}
+    def __init__(self, store: Store, current: FingerprintCache | None = None) -> None:
+        self.store, self.current = store, current or FingerprintCache()
+        self._files: dict[str, Any] = {}
         self._verdicts: dict[tuple[str, str], bool | None] = {}
         self._changed_paths: set[str] = set()
 
-    def _get_records(self, component: Component) -> tuple[str, _Records]:
-        def parse_records(content: pa.Buffer) -> _Records:
-            return TypeAdapter(_Records).validate_json(bytes(content))
+    def _read_file(self, path: str, content_type: Any) -> Any:
+        def parse_records(content: pa.Buffer) -> Any:
+            return TypeAdapter(content_type).validate_json(bytes(content))
 
-        digest = compute_digest([component.kind, component.name, component.version])
-        if (path := f"{FINGERPRINTS}/{digest}.json") not in self._records:
+        if path not in self._files:
             try:
-                self._records[path] = self.store.parse(path, parse_records)
+                self._files[path] = self.store.parse(path, parse_records)
             except MissingFileError:
-                self._records[path] = {}
-        return path, self._records[path]
+                self._files[path] = {}
+        return self._files[path]
 
-    def _compute_fingerprint(self, path: str, probe: Probe) -> Fingerprint:
-        if (key := (path, probe.key)) not in self._current:
-            self._current[key] = probe.compute_fingerprint()
-        return self._current[key]
+    def _get_records(self, component: Component) -> tuple[str, _Records]:
+        return (path := _get_path(component)), self._read_file(path, _Records)
+
+    def _get_code_records(self, component: Component) -> _CodeRecords:
+        return self._read_file(_get_code_path(component), _CodeRecords)
 
     def list_versions(self, component: Component) -> list[str]:
         """Return the recorded full versions, oldest first."""
-        return list(self._get_records(component)[1])
+        versions = {*self._get_records(component)[1], *self._get_code_records(component)}
+        return sorted(versions, key=lambda version: int(version.partition(".")[2] or 0))
+
+    def has_code_record(self, component: Component) -> bool:
+        """Return whether `component.full_version` has one for any Python version."""
+        return component.full_version in self._get_code_records(component)
+
+    def list_edits(self, component: Component) -> list[str] | None:
+        """Return the definitions that differ from those of `component.full_version`.
+
+        None means that the store has no record of that code for this Python version.
+        """
+        actual = self.current.get_code(component)
+        expected = self._get_code_records(component).get(component.full_version, {})
+        if PYTHON_VERSION not in expected:
+            return None
+        return list_differences(expected[PYTHON_VERSION], actual)
 
     def compare_code(self, component: Component, probes: Iterable[Probe] = ()) -> bool | None:
         """Return whether the code computes what is recorded for `component.full_version`.
@@ -60,9 +88,9 @@ class FingerprintIndex:
         required, verdicts = {probe.key: probe for probe in probes}, []
         for key, (values, expected) in records.get(component.full_version, {}).items():
             if probe := required.get(key) or self._rebuild_probe(component.kind, values, key):
-                actual = self._compute_fingerprint(path, probe)
+                actual = self.current.get_outputs(probe)
                 if actual or key in required:
-                    verdicts.append(bool(actual) and is_same_fingerprint(expected, actual))
+                    verdicts.append(bool(actual) and not list_differences(expected, actual))
         self._verdicts[verdict_key] = all(verdicts) if verdicts else None
         return self._verdicts[verdict_key]
 
@@ -82,10 +110,15 @@ class FingerprintIndex:
         self._verdicts[path, component.full_version] = True
         for probe in probes:
             stored = entries[probe.key][1] if probe.key in entries else {}
-            if (merged := self._compute_fingerprint(path, probe) | stored) != stored:
+            if (merged := self.current.get_outputs(probe) | stored) != stored:
                 entries[probe.key] = probe.to_dict(), merged
                 self._changed_paths.add(path)
+        by_python = self._get_code_records(component).setdefault(component.full_version, {})
+        stored = by_python.get(PYTHON_VERSION, {})
+        if (merged := self.current.get_code(component) | stored) != stored:
+            by_python[PYTHON_VERSION] = merged
+            self._changed_paths.add(_get_code_path(component))
 
     def save_records(self) -> None:
         for path in self._changed_paths:
-            self.store.write(path, json.dumps(self._records[path]).encode())
+            self.store.write(path, json.dumps(self._files[path]).encode())

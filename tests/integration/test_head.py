@@ -202,7 +202,9 @@ def test_workers_import_plug_ins_and_compute_slow_baseline_once(head):
     stdout = head("iclsweep", "baselines", "custom/custom.yaml", "--json").stdout
     assert len(json.loads(stdout)) == 10
     head("iclsweep", "run", "custom/custom.yaml")
-    assert sorted((head.directory / "home/calls").read_text().split()) == ["128", "128", "44"]
+    calls = sorted((head.directory / "home/calls").read_text().split())
+    assert calls[:3] == ["128", "128", "44"]
+    assert set(calls[3:]) == {"8"}  # The workers' fingerprints.
     metrics = read_metrics(head.directory / "results/custom")
     assert set(metrics.estimator) == {"model", "parts:Zero"}
     assert set(zip(metrics.model, metrics.n_parameters, strict=True)) == {("parts:Pointwise", 13)}

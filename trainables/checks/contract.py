@@ -13,16 +13,15 @@ import torch
 from torch import Tensor
 
 from trainables.cell import Cell
+from trainables.checks.updates import compute_weight_changes
 from trainables.component import Component
 from trainables.estimators.base import Estimator
 from trainables.evaluation import Baseline, TestSet
 from trainables.keys import Keys
-from trainables.optimizers.base import Optimizer
 from trainables.problem import Problem, draw_from_pool, get_pool_size, split_distribution
 from trainables.tasks.base import Prompts, Task
 from trainables.trained_model import TrainedModel
 from trainables.training.pack import Pack
-from trainables.training.pack_optimizer import apply_fixed_updates
 
 _SAMPLES, _LABEL_SAMPLES = range(4), range(256)
 _POOL_CAUSE = "predict depends on `problem.pool` or `problem.k`; set `needs_pool = True`"
@@ -180,8 +179,13 @@ def check_model_training(cell: Cell) -> None:
         _require_causality(cell.problem, partial(cell.task.predict, model))
 
 
-def check_optimizer(optimizer: Optimizer) -> None:
-    packed, single = apply_fixed_updates(optimizer, [0, 1]), apply_fixed_updates(optimizer, [1])
+def check_optimizer(cell: Cell) -> None:
+    packed, single = (
+        torch.cat(
+            [x.flatten(1) for x in compute_weight_changes(cell.optimizer, cell, seeds).values()], 1
+        )
+        for seeds in ([0, 1], [1])
+    )
     _require_close(
         packed[1:], single, "a run's update is nondeterministic or depends on other runs"
     )
@@ -201,11 +205,7 @@ def list_checks(
     yield f"{name}: prompts in a pack", task, partial(check_training_prompts, problem)
     yield f"{name}: loss", task, partial(check_loss_minimum, problem)
     yield f"{name}: model {cell.model.name}", cell.model, partial(check_model_training, cell)
-    yield (
-        f"optimizer {cell.optimizer.label}",
-        cell.optimizer,
-        partial(check_optimizer, cell.optimizer),
-    )
+    yield f"optimizer {cell.optimizer.label}", cell.optimizer, partial(check_optimizer, cell)
     for estimator in estimators:
         check = partial(check_estimator, problem, estimator)
         yield f"{name}: baseline {estimator.label}", estimator, check

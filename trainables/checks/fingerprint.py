@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from trainables.cell import Cell
+from trainables.checks.updates import compute_weight_changes
 from trainables.component import Component, SpecComponent
 from trainables.estimators.base import Estimator
 from trainables.evaluation import Baseline, TestSet
@@ -50,11 +51,15 @@ class Probe:
     subject: Component
     cell: Cell
     distribution: str = "train"
+    uses_model_shapes: bool = False
+    """Whether an optimizer updates the cell's parameters, instead of three fixed ones."""
 
     @property
     def dependencies(self) -> tuple[Component, ...]:
         """The other components whose code affects the outputs."""
         task, model = self.cell.task, self.cell.model
+        if self.uses_model_shapes:
+            return (model,)
         return {"estimator": (task,), "metric": (task, model)}.get(self.subject.kind, ())
 
     @property
@@ -68,26 +73,29 @@ class Probe:
         """A hash that is equal for probes with equal inputs."""
         layout = vars(self.cell.task.layout) if isinstance(self.subject, Model) else None
         inputs = [layout, self.distribution, self._problem.k]
+        if self.uses_model_shapes:
+            inputs.append(vars(self.cell.task.layout))
         settings = self.subject.identity()["settings"]
         return compute_digest([settings, inputs, [c.identity_digest for c in self.dependencies]])
 
     def to_dict(self) -> dict[str, Any]:
         spec = self.subject.spec if isinstance(self.subject, SpecComponent) else None
-        return {"cell": self.cell.config, "spec": spec, "distribution": self.distribution}
+        inputs = {"distribution": self.distribution, "uses_model_shapes": self.uses_model_shapes}
+        return {"cell": self.cell.config, "spec": spec, **inputs}
 
     @staticmethod
     def from_dict(kind: str, values: dict[str, Any]) -> "Probe":
         """Rebuild a probe with the current code, or raise `ValueError` if that is impossible."""
         cell, spec_type = Cell.from_config(values["cell"]), _SPEC_TYPES.get(kind)
         subject = spec_type.from_spec(values["spec"]) if spec_type else getattr(cell, kind)
-        return Probe(subject, cell, values["distribution"])
+        return Probe(subject, cell, values["distribution"], values.get("uses_model_shapes", False))
 
     def compute_fingerprint(self) -> Fingerprint:
         """Return the fingerprint, or {} if the plug-in raises: a sweep reports that error."""
         # The reference backend compiles no kernel.
         with Backend(REFERENCE, "cpu").activate(), use_forward_precision("fp32", _CPU):
             try:
-                return {name: _summarize(value) for name, value in self._generate_outputs()}
+                return {name: summarize_output(value) for name, value in self._generate_outputs()}
             except Exception:
                 return {}
 
@@ -97,6 +105,8 @@ class Probe:
             return _probe_task(problem, self.distribution)
         if isinstance(subject, Model):
             return _probe_model(subject, problem.task.layout)
+        if isinstance(subject, Optimizer) and self.uses_model_shapes:
+            return _probe_optimizer(subject, self.cell)
         if isinstance(subject, Optimizer):
             return iter([("weights", apply_fixed_updates(subject))])
         if isinstance(subject, Estimator):
@@ -105,20 +115,23 @@ class Probe:
         return _probe_metric(subject, self.cell, problem)
 
 
-def is_same_fingerprint(first: Fingerprint, second: Fingerprint) -> bool:
-    """Compare the outputs that both have, so that a new optional method is not a change."""
-    return all(
-        math.isclose(a, b, rel_tol=0, abs_tol=_TOLERANCE * first[name][0])
-        for name in first.keys() & second.keys()
-        for a, b in zip(first[name], second[name], strict=True)
-    )
+def list_differences(first: Fingerprint, second: Fingerprint) -> list[str]:
+    """Compare the entries that both have, so that a new optional method is not a change."""
+    return [
+        name
+        for name in sorted(first.keys() & second.keys())
+        if not all(
+            math.isclose(a, b, rel_tol=0, abs_tol=_TOLERANCE * first[name][0])
+            for a, b in zip(first[name], second[name], strict=True)
+        )
+    ]
 
 
 def _draw_normal(*shape: int) -> Tensor:
     return Keys.from_seeds(0).fork("fingerprint").normal(*shape)
 
 
-def _summarize(value: Any) -> list[float]:
+def summarize_output(value: Any) -> list[float]:
     if isinstance(value, str):  # Bytes are far apart compared with the tolerance.
         value = list(zlib.crc32(value.encode()).to_bytes(4))
     # asinh keeps a few large values from hiding a change in the others.
@@ -126,6 +139,11 @@ def _summarize(value: Any) -> list[float]:
     x = torch.nn.functional.pad(x, (0, _PROJECTION_COUNT - len(x) % _PROJECTION_COUNT))
     projections = (x * _draw_normal(len(x))).view(-1, _PROJECTION_COUNT).sum(0)
     return [float(x.norm()), *projections.tolist()]
+
+
+def sample_values(tensor: Tensor, count: int) -> Tensor:
+    """Return up to `count` evenly spaced elements."""
+    return tensor.flatten()[:: max(1, math.ceil(tensor.numel() / count))]
 
 
 def _list_tensors(prompts: Prompts) -> list[tuple[str, Tensor]]:
@@ -189,6 +207,12 @@ def _probe_model(model: Model, layout: Layout) -> _Outputs:
         grads = torch.autograd.grad(loss, parameters, materialize_grads=True)
     yield "gradients", torch.cat([grad.flatten() for grad in grads])
     yield "outputs", model.forward(weights, tokens, layout, None)
+
+
+def _probe_optimizer(optimizer: Optimizer, cell: Cell) -> _Outputs:
+    changes = compute_weight_changes(optimizer, cell, [0])
+    # Equally many values of each parameter, so that a large one hides no change in a small one.
+    yield "weight changes", torch.cat([sample_values(x, 64) for x in changes.values()])
 
 
 def _probe_estimator(estimator: Estimator, problem: Problem) -> _Outputs:

@@ -1,6 +1,8 @@
 """A store notices edits of plug-ins, and never reuses, mixes or overwrites their results."""
 
+import json
 import shutil
+from unittest import mock
 
 import pandas as pd
 import pyarrow.compute as pc
@@ -11,6 +13,10 @@ import orchestrator
 from orchestrator.commands.check import check_grid
 from orchestrator.errors import UsageError
 from orchestrator.grid.expansion import read_grid
+from orchestrator.planning.plan import make_plan
+from orchestrator.planning.versions import pin_versions
+from orchestrator.store.fingerprints import FingerprintIndex
+from orchestrator.store.layout import open_store
 from tests.support.tables import read_metrics
 
 MODULE = """
@@ -60,6 +66,11 @@ EDITS = {
     "model": ("Tanh", "Sigmoid", 10),
     "task version": ("    version = 1", "    version = 2", 10),
     "optimizer": ("update.gradients", "update.gradients.sign()", 10),
+    "read-out": (
+        "update.gradients)",
+        "update.gradients); update.split(update.weights).get('2.weight', torch.ones(1)).mul_(0.9)",
+        10,
+    ),
     "baseline": ("0.5", "0.4", 0),
     "baseline version": ("[int] = 1", "[int] = 2", 0),
     "metric": ("abs().mean(1)", "square().mean(1)", 0),
@@ -131,6 +142,42 @@ def test_edit_of_comment_costs_nothing(sweep, edit, tmp_path, prepare):
     prepare(tmp_path / "store")
     edit("A comment", "Another comment")
     assert sweep(*grid).segments == []
+
+
+def plan_steps(grid_path, store):
+    return make_plan(
+        pin_versions(read_grid(grid_path), FingerprintIndex(store)).requests, store
+    ).steps
+
+
+def test_edit_that_no_probe_shows_is_noticed(sweep, edit, write_grid, tmp_path, caplog):
+    edit("update.lr *", "update.lr * (update.step != 50) *")
+    sweep(GRID)
+    grid_path, store = write_grid(GRID), open_store(tmp_path / "store")
+    edit("update.lr *", "update.lr * (update.step != 51) *")
+    assert plan_steps(grid_path, store) == 10
+    assert "mine:Descent has changed in mine.Descent.update_weights" in caplog.text
+    edit("update.lr *", "update.lr * (update.step != 50) *")
+    with mock.patch("orchestrator.store.fingerprints.PYTHON_VERSION", "3.0"):
+        assert plan_steps(grid_path, store) == 0
+    edit("update.lr *", "(update.step != 50) * update.lr *")
+    for path in (tmp_path / "store/fingerprints").glob("*-code.json"):
+        path.unlink()
+    assert plan_steps(grid_path, store) == 0
+
+
+def test_store_without_code_records_is_reused_and_then_notices_edits(sweep, edit, tmp_path):
+    sweep(GRID)
+    for path in list((tmp_path / "store/fingerprints").iterdir()):  # As version 0.1 wrote them.
+        if path.stem.endswith("-code"):
+            path.unlink()
+            continue
+        entries = json.loads(path.read_text())["1"]
+        entries = {k: e for k, e in entries.items() if not e[0].pop("uses_model_shapes")}
+        path.write_text(json.dumps({"1": entries}))
+    assert sweep(GRID).segments == []
+    edit("update.lr *", "update.lr * (update.step != 50) *")
+    assert sweep(GRID).steps == 10
 
 
 def test_versions_are_distinguishable_in_load_and_load_model(sweep, edit, tmp_path):
