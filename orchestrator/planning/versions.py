@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -23,6 +23,7 @@ from trainables.models.module import ModuleModel
 
 _KINDS = ("task", "model", "optimizer", "estimator", "metric")
 """A plug-in's outputs depend only on components of earlier kinds."""
+_MAX_PROBED_PARAMETERS = 2**18
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +87,16 @@ def generate_probes(
             if component.is_plug_in:
                 distributions = {"train", *(spec.lengths if component is cell.task else ())}
                 yield from (Probe(component, cell, name) for name in sorted(distributions))
-        if cell.optimizer.is_plug_in:
+    yield from _generate_shape_probes(request.cell for request in uses.values())
+
+
+def _generate_shape_probes(cells: Iterable[Cell]) -> Iterator[Probe]:
+    """Yield the optimizers' probes on the smallest models of each class, up to a total size."""
+    unique = {(c.optimizer, c.model, c.task.layout): c for c in cells if c.optimizer.is_plug_in}
+    parameter_counts: Counter[tuple[str, str]] = Counter()
+    for cell in sorted(unique.values(), key=lambda cell: cell.model.m**2 * cell.model.l):
+        if parameter_counts[key := (cell.optimizer.name, cell.model.name)] < _MAX_PROBED_PARAMETERS:
+            parameter_counts[key] += cell.model.n_parameters(cell.task.layout)
             yield Probe(cell.optimizer, cell, uses_model_shapes=True)
 
 

@@ -14,7 +14,7 @@ from orchestrator.commands.check import check_grid
 from orchestrator.errors import UsageError
 from orchestrator.grid.expansion import read_grid
 from orchestrator.planning.plan import make_plan
-from orchestrator.planning.versions import pin_versions
+from orchestrator.planning.versions import generate_probes, pin_versions
 from orchestrator.store.fingerprints import FingerprintIndex
 from orchestrator.store.layout import open_store
 from tests.support.tables import read_metrics
@@ -164,6 +164,12 @@ def test_edit_that_no_probe_shows_is_noticed(sweep, edit, write_grid, tmp_path, 
     for path in (tmp_path / "store/fingerprints").glob("*-code.json"):
         path.unlink()
     assert plan_steps(grid_path, store) == 0
+
+
+def test_optimizer_is_probed_on_smallest_models_only(edit, write_grid):
+    grid = read_grid(write_grid(GRID), ["model=gpt2", "m=[1024, 512, 16, 8]"])
+    probes = [probe for probe in generate_probes(grid.requests) if probe.uses_model_shapes]
+    assert [probe.cell.model.m for probe in probes] == [8, 16, 512]
 
 
 def test_store_without_code_records_is_reused_and_then_notices_edits(sweep, edit, tmp_path):
