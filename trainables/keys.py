@@ -46,7 +46,7 @@ class Keys:
         Returns:
             Keys of shape () for one seed, or (len(seeds),).
         """
-        return cls(torch.tensor(seeds).to(device, non_blocking=True)).fork("seed")
+        return cls(torch.tensor(seeds, device="cpu").to(device, non_blocking=True)).fork("seed")
 
     def fork(self, purpose: str) -> Self:
         """Derive keys that are independent of these and of every other purpose.

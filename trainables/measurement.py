@@ -9,6 +9,7 @@ from trainables.cell import Cell
 from trainables.evaluation import TestSet
 from trainables.metrics.base import Metric
 from trainables.models.base import Weights
+from trainables.models.vectorization import use_seed
 from trainables.ops.precision import use_forward_precision
 from trainables.trained_model import TrainedModel
 
@@ -21,9 +22,7 @@ def measure_model(
         return {}
     problem, sample_count = test_set.problem, min(test_set.samples, metric.max_samples)
     model = TrainedModel(cell, {name: value.clone() for name, value in weights.items()}).to(device)
-    generators = torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
-    with generators, torch.enable_grad(), use_forward_precision("fp32", device):
-        torch.manual_seed(problem.seed)
+    with use_seed(problem.seed, device), torch.enable_grad(), use_forward_precision("fp32", device):
         prompts = problem.test_prompts(test_set.distribution, range(sample_count), device)
         result = metric.measure(model.requires_grad_(), prompts)
     values, shape = {}, (sample_count, len(problem.task.lengths))

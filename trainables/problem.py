@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 
 from trainables.keys import Keys
+from trainables.ops.precision import use_fp32
+from trainables.ops.torch_state import use_default_numerics
 from trainables.settings import VALIDATION
 from trainables.tasks.base import Prompts, Task
 from trainables.tasks.pool import Pool
@@ -32,6 +35,13 @@ def draw_from_pool(task: Task, seeds: Keys, pool_sizes: Tensor, keys: Keys) -> P
     if task.prompts is not None:
         keys = seeds.fork("prompt pool").at(keys.fork("which prompt").integers(task.prompts))
     return _draw_prompts(task, Pool(seeds.fork("pool"), pool_sizes), keys, "train")
+
+
+@contextmanager
+def _use_defaults(device: torch.device | str = "cpu") -> Iterator[None]:
+    """Make a draw independent of the caller's torch state. A generator exits it before a yield."""
+    with use_default_numerics(), use_fp32(torch.device(device)):
+        yield
 
 
 def _draw_prompts(task: Task, pool: Pool, keys: Keys, distribution: str) -> Prompts:
@@ -74,7 +84,9 @@ class Problem:
         """
         keys, size = self._build_pool("train").keys, get_pool_size(self.k)
         for start in range(0, size, chunk):
-            yield self.task.draw_functions(keys.numbered(start, min(start + chunk, size)))
+            with _use_defaults():
+                functions = self.task.draw_functions(keys.numbered(start, min(start + chunk, size)))
+            yield functions
 
     def generate_training_prompts(self, chunk: int) -> Iterator[Prompts]:
         """Generate the fixed pool of training prompts in chunks.
@@ -88,7 +100,9 @@ class Problem:
         keys, size = Keys.from_seeds(self._pool_seed).fork("prompt pool"), self.task.prompts or 0
         for start in range(0, size, chunk):
             chunk_keys = keys.numbered(start, min(start + chunk, size))
-            yield _draw_prompts(self.task, self._build_pool("train"), chunk_keys, "train")
+            with _use_defaults():
+                prompts = _draw_prompts(self.task, self._build_pool("train"), chunk_keys, "train")
+            yield prompts
 
     def test_prompts(
         self, distribution: str, samples: range, device: torch.device | str = "cpu"
@@ -104,6 +118,12 @@ class Problem:
         Returns:
             Prompts whose tensors have the leading axis (len(samples),).
         """
+        with _use_defaults(device):
+            return self._draw_test_prompts(distribution, samples, device)
+
+    def _draw_test_prompts(
+        self, distribution: str, samples: range, device: torch.device | str
+    ) -> Prompts:
         seed_key = Keys.from_seeds(self.seed, device)
         purpose = VALIDATION if distribution == VALIDATION else "test"
         keys = seed_key.fork(purpose).numbered(samples.start, samples.stop)

@@ -12,8 +12,8 @@ from orchestrator.analysis.series import Point, Series
 from orchestrator.analysis.statuses import get_side, split_by_side
 
 FLATNESS_EXPONENT, SKEWNESS_FACTOR = 2.2, 10.0
-HIDDEN_CURVATURE = 0.12 / math.log(2) ** 2
-"""Half of the position's second derivative that a bracket can hide, here 0.12 per squared octave.
+HIDDEN_CURVATURE = 0.14 / math.log(2) ** 2
+"""Half of the position's second derivative that a bracket can hide, here 0.14 per squared octave.
 
 All three were chosen on the first half of the shapes of `benchmarks/calibration.py`.
 """

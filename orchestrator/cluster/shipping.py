@@ -27,6 +27,7 @@ from orchestrator.grid.module_changes import SnapshotLoader
 from orchestrator.grid.plug_in_modules import find_references, read_imported_source
 from orchestrator.store.layout import FORMAT_FILE
 from trainables.ops.backend import BACKEND_VARIABLE
+from trainables.ops.heap import retain_freed_memory
 
 MAX_UPLOAD_BYTES, MAX_UPLOAD_ENTRIES = 50 * 2**20, 1000
 _EXCLUDED_DIRECTORY_MARKERS = FORMAT_FILE, "pyvenv.cfg", "conda-meta"
@@ -168,6 +169,7 @@ class DriverEnvironment:
         """Apply the environment to this worker process, once, and import the plug-ins."""
         if self.id in _installed_ids:
             return
+        retain_freed_memory()
         os.environ[BACKEND_VARIABLE], working_directory = self.backend, self.working_directory
         for index, directory in enumerate(self.directories):
             session = ray.get_runtime_context()

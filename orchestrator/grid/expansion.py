@@ -97,6 +97,8 @@ def expand_grid(source: GridSource, on_parsed: ParseHook | None = None) -> Grid:
         transitions = resolve_transitions(config.transitions, cells, eval_specs)
         search = resolve_search(config.search, cells)
         transitions["searched"] = list(search.training)
+        if config.refine and config.refine.target_ratio:
+            transitions["target_ratio"] = config.refine.target_ratio
         validate_labels(config.report, cells, eval_specs)
         validate_refinement(config.refine, transitions)
     except SettingError as error:

@@ -76,22 +76,31 @@ def test_run_uses_only_loopback_and_leaves_no_processes(shell, write_grid, proxy
     assert manifest["versions"]["torch"]
 
 
-def test_run_resumes_exactly_after_sigint_and_sigkill(shell, sweep, tmp_path):
+@pytest.mark.parametrize(
+    "signals",
+    [
+        [(signal.SIGINT, 1), (signal.SIGKILL, -9)],
+        pytest.param([(signal.SIGUSR1, 1), (signal.SIGTERM, 1)], marks=pytest.mark.slow),
+    ],
+)
+def test_run_resumes_exactly_after_signals(shell, sweep, tmp_path, signals):
     grid, command = BLOCKING_GRID + "resources: {pack: 2}", ("iclsweep", "run", "grid.yaml")
     TrialGate(shell).release()
     sweep(grid, store="expected")
-    for signal_number, status in ((signal.SIGINT, 1), (signal.SIGKILL, -9)):
+    for signal_number, status in signals:
         gate, run = TrialGate(shell), shell.start(*command)
         gate.wait_for_trials(1, run)
         descendants = list_descendants(run)
-        if signal_number == signal.SIGINT:  # A terminal signals the whole process group.
-            for process in descendants:
-                with suppress(ProcessLookupError):
-                    if os.getpgid(process.pid) == os.getpgid(run.pid):
-                        os.kill(process.pid, signal_number)
+        for process in descendants if signal_number != signal.SIGKILL else ():
+            with suppress(ProcessLookupError):
+                # A terminal signals the process group, and a scheduler every process of the job.
+                is_in_group = os.getpgid(process.pid) == os.getpgid(run.pid)
+                if is_in_group or signal_number != signal.SIGINT:
+                    os.kill(process.pid, signal_number)
         run.send_signal(signal_number)
         assert "Traceback" not in shell.finish(run, status).stderr
         assert_all_exit(descendants)
+        assert (tmp_path / "results/grid/_lease.json").exists() == (status == -9)
     assert json.loads(shell("iclsweep", "status", "results/grid", "--json").stdout)["pending"] >= 2
 
     gate.release()
@@ -176,10 +185,14 @@ NOTEBOOK_SCRIPT = """
 import builtins, logging, os, pathlib, random, re, signal, sys
 from concurrent.futures import ThreadPoolExecutor
 import orchestrator, psutil, torch
+from orchestrator.commands.isolation import isolate_from_caller
 from trainables.tasks.normal_means import NormalMeans
 
+SCALE = 2
+
 class Task(NormalMeans):
-    pass
+    def draw_functions(self, keys):
+        return SCALE * super().draw_functions(keys)
 
 def read_process_state():
     caught = re.search("SigCgt:(.*)", pathlib.Path("/proc/self/status").read_text())[1]
@@ -195,11 +208,10 @@ with ThreadPoolExecutor(1) as thread:
     thread.submit(orchestrator.run, "grid.yaml", "store").result()
 assert read_process_state() == before, (read_process_state(), before)
 
-import ray
-from orchestrator.cluster.connection import connect_cluster
-
-before = read_process_state()
-with connect_cluster():
+with isolate_from_caller():
+    import ray
+    from orchestrator.cluster.connection import connect_cluster
+with isolate_from_caller(), connect_cluster():
     assert ray.get(ray.remote(lambda: 7).remote()) == 7
     assert not pathlib.Path(ray.get_runtime_context().get_temp_dir()).parent.stat().st_mode & 0o077
 assert read_process_state() == before, (read_process_state(), before)

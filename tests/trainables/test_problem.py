@@ -4,9 +4,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.support.torch_states import use_unusual_torch_state
+from trainables.cell import Cell
 from trainables.estimators.base import Estimator
 from trainables.evaluation import Baseline, TestSet
 from trainables.problem import Problem
+from trainables.tasks.base import Task
 from trainables.tasks.linear_regression import LinearRegression
 from trainables.tasks.normal_means import NormalMeans
 
@@ -50,3 +53,18 @@ def test_validation_prompts_are_held_out_from_fixed_pool_of_prompts(k):
     unlimited = replace(problem, task=LinearRegression(d=2))
     assert torch.equal(validation, draw_unique(unlimited, "validation", "tokens"))
     assert problem.sample_identity("validation") == unlimited.sample_identity("validation")
+
+
+@pytest.mark.parametrize("task_name", Task.built_in())
+def test_draws_are_independent_of_torch_state(task_name):
+    problem = Cell.from_config({"task": task_name, "k": 3, "prompts": 2}).problem
+
+    def draw_tensors():
+        shifts = [name for name in problem.task.shifts if not name.endswith("=")]
+        prompts = [problem.test_prompts(name, range(2)) for name in ("train", "prior", *shifts)]
+        prompts += problem.generate_training_prompts(1)
+        return [*problem.pool(2), *((p.tokens, p.targets) for p in prompts)]
+
+    with use_unusual_torch_state():
+        actual = draw_tensors()
+    torch.testing.assert_close(actual, draw_tensors(), rtol=0, atol=0)

@@ -154,4 +154,4 @@ def hash_splitmix64(numbers: Tensor) -> Tensor:
 def draw_signed_uniform(keys: Tensor, count: int) -> Tensor:
     """Return `count` draws per key: odd multiples of 2^-23 in (-1, 1), which are exact in fp32."""
     counters = torch.arange(1, count + 1, device=keys.device) * GOLDEN_RATIO
-    return (hash_splitmix64(keys[..., None] + counters) >> 40 | 1) * 2.0**-23
+    return (hash_splitmix64(keys[..., None] + counters) >> 40 | 1).float() * 2.0**-23

@@ -81,7 +81,8 @@ def _build_panel(
         limits=(min(bounds) / 1.2, max(bounds) * 1.2),
     )
     fits = [_find_power_law(data, facet) for facet in facets]
-    x = Scale(data.labels.format_axis(factor), log=True, values=x_values)
+    x_limits = min(x_values) / 1.2, max(x_values) * 1.2  # Also if one curve alone is plotted.
+    x = Scale(data.labels.format_axis(factor), log=True, values=x_values, limits=x_limits)
     return Panel(title, x, y, partial(_plot_fits, factor, facets, fits))
 
 
