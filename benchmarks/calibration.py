@@ -51,7 +51,7 @@ SLOPE_SEED_SETS = {
     "4 curves, 3 to 10 seeds": [range(count) for count in (3, 10, 5, 8)],
 }
 TARGET_RATIOS = 1.1, 1.2, 1.3
-STOPPING_RANGES = {"5 to 9": range(10), "10 to 19": range(10, 20), "20 to 32": range(20, 33)}
+STOPPING_RANGES = {"up to 9": range(10), "10 to 19": range(10, 20), "20 to 32": range(20, 33)}
 MIN_STOPPING_COUNT = 50
 
 Measurement = tuple[str, float, Rates]
@@ -143,9 +143,10 @@ class Calibration:
         for target in TARGET_RATIOS:
             null = measure_rates(simulate, self.null_cases, self.draw_count // 4, target)
             outcomes = draw_outcomes(simulate, self.cases, self.draw_count, target)
+            outcomes = [o._replace(is_ok=o.high - o.low <= math.log(target)) for o in outcomes]
             yield str(target), null.ok, Rates.from_outcomes(outcomes)
             for name, counts in STOPPING_RANGES.items():
-                stopped = [o for o in outcomes if o.is_ok and o.seed_count in counts]
+                stopped = [o for o in outcomes if o.seed_count in counts]
                 if len(stopped) >= MIN_STOPPING_COUNT:
                     yield f"{target}, {name} seeds", math.nan, Rates.from_outcomes(stopped)
 

@@ -115,5 +115,5 @@ def _locate_vertex(x: Floats, y: Floats) -> Crossing:
     slopes = np.diff(y[i - 1 : i + 2]) / np.diff(x[i - 1 : i + 2])
     midpoints = (x[i - 1 : i + 1] + x[i : i + 2]) / 2
     point = float(np.interp(0, slopes, midpoints)) if slopes[0] < slopes[1] else float(x[i])
-    # A lopsided curve can have its minimum well away from the vertex.
-    return Crossing.from_errors(point, 0, ((point - x[i - 1]) / 2, (x[i + 1] - point) / 2))
+    # A lopsided curve can have its minimum anywhere between the neighbours.
+    return Crossing.from_errors(point, 0, (point - x[i - 1], x[i + 1] - point))
