@@ -69,7 +69,10 @@ class ScoreReader:
         is_first_better = not has_train or bool(train.first_risk.sum() <= train.second_risk.sum())
         side = dict(zip(curve.between, (-1, 1), strict=True)).get(curve.generalising, 0)
         gains = np.full(len(ids), np.nan)
-        if side and (curve.requests_distribution("prior") or not curve.requested_specs):
+        prior_lengths = curve.list_lengths("prior")
+        is_measurable = 0 in prior_lengths or len(prior_lengths) == 1
+        has_prior = curve.requests_distribution("prior") or not curve.requested_specs
+        if side and has_prior and is_measurable:
             prior = self._compare("prior", curve.between[::side], ids, lengths)
             gains = measure_generalisation(
                 prior.model_risk, prior.second_risk, prior.no_context_risk

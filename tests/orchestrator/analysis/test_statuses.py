@@ -87,19 +87,16 @@ def test_fewer_samples_do_not_hide_excess_risk(excess):
 
 
 def test_classifier_at_chance_on_fresh_functions_has_no_transition(sweep, tmp_path):
-    sweep(
-        """
-        cells: {task: "tests.support.majority_task:Majority", lr: 0.01, k: [1, 2, 8, 32], m: 8,
-                l: 1, h: 2, epochs: 150, seed: [0, 1]}
-        evaluate: {samples: 256}
-        """
-    )
-    risks = orchestrator.load(tmp_path / "store", distribution="prior", estimator="model")
-    assert (
-        risks.groupby("k").risk.mean().min()
-        > risks.query("k == 32 and n_examples == 0").risk.min() - 0.02
-    )
+    grid = """
+    cells: {task: "tests.support.majority_task:Majority", lr: 0.01, k: [1, 2, 8, 32], m: 8, l: 1,
+            h: 2, epochs: 150, seed: [0, 1]}
+    evaluate: {samples: 256}
+    """
+    sweep(grid)
     assert "ok" not in set(orchestrator.load(tmp_path / "store", "transitions").status)
+    risks = orchestrator.load(tmp_path / "store", distribution="prior")
+    chance = risks.query("estimator.str.endswith('Bayes') and n_examples == 0").risk.mean()
+    assert risks.query("estimator == 'model'").groupby("k").risk.mean().min() > chance - 0.02
 
 
 @pytest.mark.parametrize(("gain", "status"), [(0.9, "ok"), (math.nan, "ok"), (0.3, "in_between")])
