@@ -149,6 +149,6 @@ def test_published_capacity_curves_are_ok_and_other_distribution_is_no_disagreem
 
 
 def test_published_methods_on_one_distribution_can_disagree(tmp_path):
-    transitions, _ = analyze_published("tiny-markov-mixtures", tmp_path)
-    notes = transitions.query("epochs == 1600").set_index("method").note
+    transitions, _ = analyze_published("tiny-mixture-map", tmp_path)
+    notes = transitions.query("epochs == 12800 and mlp_ratio == 8").set_index("method").note
     assert "disagrees with risk_midpoint" in notes["mixture_weight"]
