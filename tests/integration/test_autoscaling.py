@@ -8,12 +8,12 @@ from tests.support.processes import wait_until
 from tests.support.tables import read_metrics
 from tests.support.trial_gate import LOGICAL_GPU_GRID, TrialGate
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
 GPU_NODE = {"CPU": 1, "GPU": 1}
 
 
-@pytest.mark.parametrize("version", [pytest.param(1, marks=pytest.mark.slow), 2])
+@pytest.mark.parametrize("version", [1, 2])
 def test_sweep_scales_from_zero_to_two_gpu_nodes_and_back(tmp_path, version):
     """The head has a core, on which `gpu: auto` must not train."""
     with Cluster(tmp_path).run_autoscaling_head(1, GPU_NODE, version) as head:
@@ -32,7 +32,6 @@ def test_sweep_scales_from_zero_to_two_gpu_nodes_and_back(tmp_path, version):
     assert len(read_metrics(tmp_path / "results/scaled")) == 24
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("version", [1, 2])
 def test_autoscaler_without_gpu_nodes_adds_cpus_or_rejects_gpu_fraction(tmp_path, version):
     with Cluster(tmp_path).run_autoscaling_head(0, {"CPU": 1}, version) as head:
@@ -46,7 +45,6 @@ def test_autoscaler_without_gpu_nodes_adds_cpus_or_rejects_gpu_fraction(tmp_path
     assert "Training on 2 CPU cores" in log
 
 
-@pytest.mark.slow
 def test_nodes_are_released_after_driver_is_killed(tmp_path):
     with Cluster(tmp_path).run_autoscaling_head(0, GPU_NODE, version=2) as head:
         gate = TrialGate(head)

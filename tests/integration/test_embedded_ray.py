@@ -234,6 +234,7 @@ class Broken(NormalMeans):
 """
 
 
+@pytest.mark.slow
 def test_run_aborts_with_one_traceback_when_task_always_raises(shell, write_grid, tmp_path):
     write_grid(BROKEN_PLUG_IN, "broken.py")
     grid = write_grid(

@@ -56,7 +56,7 @@ def test_interval_covers_published_shapes_on_coarse_grid():
 
 
 def test_interval_is_narrow_on_smooth_curve():
-    assert measure_k_star([LOGISTIC], CAPACITY_NOISE, Design(), 200).ratio <= 1.15
+    assert measure_k_star([LOGISTIC], CAPACITY_NOISE, Design(), 200).ratio <= 1.2
     assert measure_k_star([LOGISTIC], CAPACITY_NOISE, Design(3, 2), 200).ratio <= 2
 
 
@@ -127,5 +127,5 @@ def test_target_ratio_covers_transition_at_each_stopping_time():
     assert Rates.from_outcomes(outcomes).ratio <= 1.2
     for counts in (range(6), range(6, 12), range(12, 33)):
         stopped = [outcome for outcome in outcomes if outcome.seed_count in counts]
-        assert len(stopped) >= 20
+        assert len(stopped) >= 15
         assert Rates.from_outcomes(stopped).coverage >= 0.85

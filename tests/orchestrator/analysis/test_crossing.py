@@ -73,8 +73,10 @@ def test_linear_curves_give_geometric_mean_and_t_interval():
     octaves = np.array([3.2, 3.6, 4.3])
     actual = estimate(*(0.5 + 0.1 * (np.arange(9) - octave) for octave in octaves))
     assert actual["point"] == pytest.approx(stats.gmean(2**octaves))
-    expected = stats.ttest_1samp(octaves, 0).confidence_interval(0.9)
-    assert np.log2([actual["low"], actual["high"]]) == pytest.approx(expected, abs=0.03)
+    low, high = stats.ttest_1samp(octaves, 0).confidence_interval(0.9)
+    # So shallow a curve could bend inside its bracket, which adds a little on each side.
+    assert low - 0.06 < math.log2(actual["low"]) < low
+    assert high < math.log2(actual["high"]) < high + 0.06
 
 
 @pytest.mark.parametrize("slope", [1, 2, 3])

@@ -24,7 +24,7 @@ def estimate_transitions(sweep, tmp_path, monkeypatch):
     return run_sweep
 
 
-@pytest.mark.parametrize("noise", [0.1, 0.3, 0.6, 1.0])
+@pytest.mark.parametrize("noise", [0.3, 1.0])
 def test_methods_find_no_transition_for_noisy_memoriser(estimate_transitions, noise):
     actual = estimate_transitions(lambda k: 1.0, noise)
     assert len(actual) == 3

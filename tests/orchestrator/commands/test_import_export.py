@@ -72,6 +72,7 @@ def test_import_preserves_predictions(garg_run):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_import_evaluates_checkpoints_as_cells(garg_run, shell, tmp_path, write_grid):
     directory, models = garg_run
     shell("iclsweep", "import", directory, "--set", "evaluate={samples: 64, distributions: prior}")

@@ -94,6 +94,7 @@ def test_version_is_the_same_everywhere(sweep, tmp_path):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_example_notebook_runs_two_sweeps_in_one_kernel(shell, tmp_path):
     (path := tmp_path / "sweep.ipynb").write_bytes((ROOT / "examples/sweep.ipynb").read_bytes())
     shell("jupyter-execute", "--inplace", "--timeout=300", path)

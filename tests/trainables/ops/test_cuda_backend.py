@@ -38,6 +38,7 @@ OPTIONS = [
     {"model": "linear_attention", "optimizer": "sgd"},
     {"model": "mlp"},
 ]
+REGRESSION = TINY | {"task": "linear_regression", "d": 3, "points": 5, "m": 12, "h": 1}
 RAMPS = {"dims": {"start": 2, "interval": 3}, "points": {"start": 3, "interval": 3}}
 
 
@@ -51,8 +52,7 @@ def reset_tuner(monkeypatch):
     "settings",
     [
         TINY | {"task": "normal_means", "m": 6, "h": 2, "n": 7, "dropout": 0.1},
-        TINY
-        | {"task": "linear_regression", "d": 3, "points": 5, "m": 12, "h": 1, "curriculum": RAMPS},
+        pytest.param(REGRESSION | {"curriculum": RAMPS}, marks=pytest.mark.slow),
         *(pytest.param(QUERY | options, marks=pytest.mark.slow) for options in OPTIONS),
     ],
     ids=["encoder with dropout", "gpt2 with a curriculum", "rotary", "linear_attention", "mlp"],

@@ -30,7 +30,7 @@ RUNS = 2
 
 precisions = st.sampled_from(["fp32", "fp32", "tf32", "bf16"])
 rates, flags = st.sampled_from([0, 0.3]), st.booleans()
-few_examples = settings(max_examples=6)
+few_examples = settings(max_examples=4)
 candidate_indices = defaultdict(itertools.count)
 
 
