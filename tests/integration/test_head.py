@@ -263,6 +263,7 @@ def test_callers_connection_is_reused_and_stalls_and_import_errors_are_explained
     assert "will resume" not in result.stderr
 
 
+@pytest.mark.slow
 def test_trials_share_gpus_across_workers_and_retry_first_after_kill(head):
     """The workers cannot access the directory of the grid, its plug-in and its data."""
     gate = TrialGate(head, "private")

@@ -93,12 +93,9 @@ def test_step_of_16_4_4_has_at_most_40_launches(monkeypatch):
     assert counter.counts.total() <= 40 * GPU_CHUNK_SIZE, counter.counts
 
 
-@pytest.mark.parametrize(
-    "architecture", [90, *(pytest.param(a, marks=pytest.mark.slow) for a in (80, 89))]
-)
-@pytest.mark.parametrize(
-    "precision", ["fp32", *(pytest.param(p, marks=pytest.mark.slow) for p in ("tf32", "bf16"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", SHARED_BYTES)
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16"])
 def test_every_kernel_compiles_within_shared_memory(shell, architecture, precision):
     script = ROOT / "tests/support/offline_compiler.py"
     out = shell(sys.executable, script, architecture, precision, TRITON_INTERPRET="0").stdout
