@@ -1,13 +1,14 @@
 """Makes a computation independent of the global state that its caller has given torch."""
 
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+
+from trainables.shared_context import SharedContext
 
 
 class _Setting(NamedTuple):
@@ -55,27 +56,12 @@ _PROCESS_SETTINGS = (
 _DENORMAL_FLUSHING = _Setting(_is_flushing_denormals, torch.set_flush_denormal, False)
 
 
-class _ProcessDefaults:
-    """A context with `_PROCESS_SETTINGS` at their defaults, until the last thread exits it."""
-
-    def __init__(self) -> None:
-        self._lock, self._entry_count, self._stack = threading.Lock(), 0, ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._entry_count:
-                for setting in _PROCESS_SETTINGS:
-                    setting.override(self._stack)
-            self._entry_count += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._entry_count -= 1
-            if not self._entry_count:
-                self._stack.close()
+def _override_process_settings(stack: ExitStack) -> None:
+    for setting in _PROCESS_SETTINGS:
+        setting.override(stack)
 
 
-_process_defaults = _ProcessDefaults()
+_process_defaults = SharedContext(_override_process_settings)
 
 
 @contextmanager
